@@ -1,0 +1,1 @@
+"""Export to Lava, and verification in it."""

@@ -1,0 +1,1 @@
+"""Targets, and rewriting a network into the parts that a target has."""

@@ -1,0 +1,40 @@
+"""Train, convert, simulate and export integer spiking networks."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from neurodnn.errors import NeuroDNNError
+
+if TYPE_CHECKING:
+    from neurodnn.converters.convert import convert
+    from neurodnn.converters.export import export, verify
+    from neurodnn.data.load import load_data
+    from neurodnn.hardware.lower import lower
+    from neurodnn.ir.network import Network, load
+    from neurodnn.pipeline.simulate import simulate
+    from neurodnn.pipeline.train import train
+
+__all__ = ["Network", "NeuroDNNError", "convert", "export", "load", "load_data", "lower", "simulate", "train", "verify"]
+
+# Names load on first use, because importing torch or numba takes seconds.
+_HOMES = {
+    "Network": "ir.network",
+    "convert": "converters.convert",
+    "export": "converters.export",
+    "load": "ir.network",
+    "load_data": "data.load",
+    "lower": "hardware.lower",
+    "simulate": "pipeline.simulate",
+    "train": "pipeline.train",
+    "verify": "converters.export",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'neurodnn' has no attribute {name!r}")
+    return getattr(import_module(f"neurodnn.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,3 @@
+from neurodnn.cli import main
+
+main()

@@ -1,0 +1,62 @@
+"""What every verb prints: a short summary or one JSON object on stdout, and all else on stderr."""
+
+import json
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, redirect_stdout
+from typing import Annotated, Any
+
+import typer
+
+from neurodnn.errors import NeuroDNNError
+from neurodnn.progress import showing_progress
+
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object instead of the summary.")]
+
+CHECK_FAILED, BAD_INPUT = 1, 2
+
+_SHARES = ("accuracy", "agreement", "sparsity")
+
+
+@contextmanager
+def working(as_json: bool) -> Iterator[dict[str, Any]]:
+    """Run a verb's work under progress bars, then print the figures that it put in the yielded dictionary."""
+    figures: dict[str, Any] = {}
+    try:
+        # Users' model files may print, and stdout belongs to the result.
+        with redirect_stdout(sys.stderr), showing_progress():
+            yield figures
+    except NeuroDNNError as error:
+        if as_json:
+            typer.echo(json.dumps({"error": str(error)}))
+        typer.echo(f"Error: {_printable(str(error))}", err=True)
+        raise typer.Exit(BAD_INPUT) from error
+    figures = {key: value for key, value in figures.items() if value is not None}
+    typer.echo(json.dumps(figures) if as_json else _summary(figures))
+
+
+def require(passed: bool, failure: str) -> None:
+    """Exit with the status of a failed check, unless it passed."""
+    if not passed:
+        typer.echo(f"Failed: {_printable(failure)}", err=True)
+        raise typer.Exit(CHECK_FAILED)
+
+
+def _summary(figures: Mapping[str, Any]) -> str:
+    width = max(map(len, figures), default=0)
+    return "\n".join(f"{key.replace('_', ' '):{width}}  {_text(key, value)}" for key, value in figures.items())
+
+
+def _text(key: str, value: Any) -> str:
+    if isinstance(value, Mapping):
+        return ", ".join(f"{_printable(name)}: {_text(name, item)}" for name, item in value.items())
+    if isinstance(value, float) and key.endswith(_SHARES):
+        return f"{value:.2%}"
+    if isinstance(value, float):
+        return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
+    return f"{value:,}" if type(value) is int else _printable(str(value))
+
+
+def _printable(text: str) -> str:
+    """Escape control characters, so that names from users' files cannot drive the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)

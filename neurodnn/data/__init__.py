@@ -1,0 +1,1 @@
+"""Data sets: reading them from files, and from whatever a caller passes."""

@@ -1,0 +1,17 @@
+"""The errors that a user can cause. Each message names the cause and the way out."""
+
+
+class NeuroDNNError(Exception):
+    """Bad input of any kind. The command line prints it and exits with status 2."""
+
+
+class UnsupportedModelError(NeuroDNNError):
+    """The model does something that has no spiking form."""
+
+
+class RangeError(NeuroDNNError):
+    """A value does not fit the target's integers."""
+
+
+class LavaError(NeuroDNNError):
+    """Lava could not be found, installed or run."""

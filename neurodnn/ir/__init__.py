@@ -1,0 +1,1 @@
+"""The float graph and the integer network: plain data over NumPy arrays."""
