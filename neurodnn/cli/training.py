@@ -1,0 +1,71 @@
+"""The `train` and `search` verbs."""
+
+import tomllib
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from neurodnn.cli.output import Json, working
+from neurodnn.errors import NeuroDNNError
+
+if TYPE_CHECKING:
+    from neurodnn.pipeline.recipe import Recipe
+
+RecipeFile = Annotated[
+    Path | None, typer.Argument(metavar="[RECIPE.toml]", help="Without one, a small CNN learns the digits.")
+]
+Folder = Annotated[Path, typer.Option("--output", "-o", help="The folder to write, or to resume from.")]
+DataPath = Annotated[str | None, typer.Option("--data", help="The data, in place of the recipe's.")]
+Source = Annotated[str | None, typer.Option("--model", help="file.py:ClassOrFactory, or a folder that train wrote.")]
+Weights = Annotated[str | None, typer.Option("--weights", help="Weights to start from.")]
+Epochs = Annotated[int | None, typer.Option("--epochs", help="Passes over the data.")]
+Changes = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any recipe value, such as train.l2=1e-4.")
+]
+
+
+def train(
+    recipe: RecipeFile = None,
+    output: Folder = Path("runs/train"),
+    data: DataPath = None,
+    model: Source = None,
+    weights: Weights = None,
+    epochs: Epochs = None,
+    relufy: Annotated[bool, typer.Option("--relufy", help="Anneal other activations into ReLU.")] = False,
+    changes: Changes = None,
+    as_json: Json = False,
+) -> None:
+    """Train a float model. The same command resumes an interrupted run."""
+    with working(as_json) as figures:
+        options = _options(data, model, weights, epochs) | {"train.relufy": relufy or None}
+        chosen = chosen_recipe(recipe, options, changes)
+        from neurodnn.pipeline.train import train_recipe
+
+        trained = train_recipe(chosen, output)
+        if not trained.leader:
+            raise typer.Exit
+        figures.update(trained.figures, folder=str(output))
+
+
+def chosen_recipe(path: Path | None, options: dict[str, Any], changes: list[str] | None) -> "Recipe":
+    """The recipe at `path`, changed by the options that were given (under their dotted keys) and by --set."""
+    from neurodnn.pipeline.recipe import amend, read_recipe
+
+    given = {key: value for key, value in options.items() if value is not None}
+    return amend(read_recipe(path), given | dict(map(_assignment, changes or [])), "the command line")
+
+
+def _options(data: str | None, model: str | None, weights: str | None, epochs: int | None) -> dict[str, Any]:
+    return {"data": data, "model.source": model, "model.weights": weights, "train.epochs": epochs}
+
+
+def _assignment(text: str) -> tuple[str, Any]:
+    """A value is read as TOML, except that a word or a path needs no quotes."""
+    key, equals, value = map(str.strip, text.partition("="))
+    if not equals:
+        raise NeuroDNNError(f"--set {text} gives no value. Write it as KEY=VALUE, such as train.epochs=5.")
+    try:
+        return key, tomllib.loads(f"value = {value}")["value"]
+    except tomllib.TOMLDecodeError:
+        return key, value

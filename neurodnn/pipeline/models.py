@@ -1,0 +1,97 @@
+"""The command line's MODEL: a class in a Python file, or a folder that `train` wrote."""
+
+from pathlib import Path
+from typing import Literal
+
+import torch
+from pydantic import PositiveInt
+from torch import nn
+
+from neurodnn.errors import NeuroDNNError
+from neurodnn.pipeline.recipe import Model, split_spec
+from neurodnn.pipeline.sources import instantiate
+from neurodnn.pipeline.weights import assign_weights, read_weights
+from neurodnn.training.builders import build
+from neurodnn.training.normalise import Standardise, behind
+from neurodnn.training.relufy import with_relu
+from neurodnn.training.seeding import seeded
+from neurodnn.training.stored import retrieve, store
+from neurodnn.training.tables import Table, checked
+
+MODEL = "model.safetensors"
+
+Change = Literal["normalise", "relufy"]
+
+_CPU = torch.device("cpu")
+
+
+class Blueprint(Table):
+    """How to make a model again: what it began as, and what training then changed in it, in order."""
+
+    model: Model
+    input_shape: tuple[PositiveInt, ...]
+    outputs: PositiveInt
+    changes: tuple[Change, ...] = ()
+
+
+def load_model(spec: str, weights: Path | None = None) -> nn.Module:
+    """The trained model that `spec` names, in float32 and eval mode."""
+    path, name = _located(spec)
+    with seeded(0, _CPU):
+        model = read_folder(path)[0] if path.is_dir() else instantiate(path, name).float()
+        if weights:
+            assign_weights(model, read_weights(weights), weights)
+        elif not path.is_dir() and not _same_parameters(model, instantiate(path, name).float()):
+            raise NeuroDNNError(f"{spec} makes an untrained model with random weights. Give its own with --weights.")
+    return model.eval()
+
+
+def starting_model(blueprint: Blueprint, seed: int) -> tuple[nn.Module, Blueprint]:
+    """The model that training begins with, and its blueprint, which a trained folder brings itself."""
+    source, weights = blueprint.model.source, blueprint.model.weights
+    with seeded(seed, _CPU):
+        model, blueprint = (
+            read_folder(Path(source)) if source and Path(source).is_dir() else (_make(blueprint), blueprint)
+        )
+    if weights:
+        assign_weights(model, read_weights(Path(weights)), Path(weights))
+    return model, blueprint
+
+
+def write_folder(folder: Path, model: nn.Module, blueprint: Blueprint) -> None:
+    store(folder / MODEL, "model", model.state_dict(), blueprint.model_dump(mode="json"))
+
+
+def read_folder(folder: Path) -> tuple[nn.Module, Blueprint]:
+    path = folder / MODEL
+    if not path.is_file():
+        raise NeuroDNNError(f"{folder} holds no {MODEL}. Give a folder where `neurodnn train` has finished.")
+    weights, description = retrieve(path, "model")
+    blueprint = checked(Blueprint, description, str(path))
+    model = _make(blueprint)
+    assign_weights(model, weights, path)
+    return model, blueprint
+
+
+def _make(blueprint: Blueprint) -> nn.Module:
+    source, shape = blueprint.model.source, blueprint.input_shape
+    model = instantiate(*_located(source)).float() if source else build(blueprint.model, shape, blueprint.outputs)
+    for change in blueprint.changes:
+        model = behind(Standardise(shape), model) if change == "normalise" else with_relu(model, torch.zeros(2, *shape))
+    return model
+
+
+def _located(spec: str) -> tuple[Path, str]:
+    location, name = split_spec(spec)
+    path = Path(location).expanduser()
+    if not path.is_dir() and path.suffix != ".py":
+        raise NeuroDNNError(
+            f"{spec} is not a model. Give file.py:ClassOrFactory, with any weights file after --weights, "
+            "or a folder that `neurodnn train` wrote."
+        )
+    return path, name
+
+
+def _same_parameters(one: nn.Module, other: nn.Module) -> bool:
+    pairs = zip(one.parameters(), other.parameters(), strict=False)
+    return all(not nn.parameter.is_lazy(a) and torch.equal(a.nan_to_num(), b.nan_to_num()) for a, b in pairs)

@@ -1,0 +1,106 @@
+"""Recipes: one TOML file that says what to train, on what, and how to convert it."""
+
+import re
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import PositiveInt, field_validator, model_validator
+
+from neurodnn.errors import NeuroDNNError
+from neurodnn.files import PathLike
+from neurodnn.training.settings import Architecture, Training
+from neurodnn.training.tables import Table, checked
+
+
+class Model(Architecture):
+    """An architecture to build, or else a `source`: `file.py:ClassOrFactory`, or a folder that `train` wrote."""
+
+    source: str | None = None
+    weights: str | None = None
+
+    @model_validator(mode="after")
+    def _built_or_brought(self) -> Self:
+        unused = [name for name, field in Architecture.model_fields.items() if getattr(self, name) != field.default]
+        if self.source and unused:
+            raise ValueError(f"model.{unused[0]} shapes a built model, and model.source brings your own. Remove one")
+        return self
+
+
+class Conversion(Table):
+    steps: int | Literal["auto"] = "auto"
+    target: str = "loihi2"
+
+    @field_validator("steps", mode="before")
+    @classmethod
+    def _count_or_auto(cls, steps: Any) -> Any:
+        if steps != "auto" and (type(steps) is not int or steps < 1):
+            raise ValueError(f'convert.steps is {steps!r}. Give a whole number from 1, or "auto"')
+        return steps
+
+
+class Search(Table):
+    """`space` maps dotted recipe keys to `[low, high]` or to a list of choices."""
+
+    trials: PositiveInt = 24
+    rounds: PositiveInt = 3
+    objective: Literal["accuracy", "synops"] = "accuracy"
+    space: dict[str, Any] = {"train.learning_rate": [1e-4, 1e-1], "train.l2": [1e-6, 1e-2]}  # noqa: RUF012
+
+
+class Recipe(Table):
+    data: str = "digits"
+    model: Model = Model()
+    train: Training = Training()
+    convert: Conversion = Conversion()
+    search: Search = Search()
+
+
+def read_recipe(path: PathLike | None = None) -> Recipe:
+    """Read a recipe, with its paths taken from its own folder. No file gives the defaults."""
+    if path is None:
+        return Recipe()
+    try:
+        values = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise NeuroDNNError(f"Cannot read the recipe {path}: {error.strerror}. Check the path.") from error
+    except ValueError as error:
+        raise NeuroDNNError(f"Cannot read the recipe {path}: {error}. Write it as TOML, in UTF-8.") from error
+    return _anchored(checked(Recipe, values, str(path)), Path(path).parent)
+
+
+def amend(recipe: Recipe, changes: Mapping[str, Any], origin: str) -> Recipe:
+    """`recipe` with new values under dotted keys. Paths among them are taken from the working folder."""
+    values = recipe.model_dump()
+    for key, value in changes.items():
+        *tables, name = key.split(".")
+        table = values
+        for inner in tables:
+            if not isinstance(table.get(inner), dict):
+                table[inner] = {}
+            table = table[inner]
+        table[name] = value
+    return _anchored(checked(Recipe, values, origin), Path())
+
+
+def split_spec(spec: str) -> tuple[str, str]:
+    """A model's spec as its path and, for `file.py:Name`, the name."""
+    match = re.fullmatch(r"(.+\.py):(.*)", spec)
+    return (match[1], match[2]) if match else (spec, "")
+
+
+def _anchored(recipe: Recipe, folder: Path) -> Recipe:
+    def anchor(path: str) -> str:
+        return str((folder / Path(path).expanduser()).resolve())
+
+    model, convert = recipe.model, recipe.convert
+    if model.source:
+        path, name = split_spec(model.source)
+        model = model.model_copy(update={"source": f"{anchor(path)}:{name}" if name else anchor(path)})
+    if model.weights:
+        model = model.model_copy(update={"weights": anchor(model.weights)})
+    if convert.target.endswith(".toml"):
+        convert = convert.model_copy(update={"target": anchor(convert.target)})
+    data = recipe.data if recipe.data == "digits" else anchor(recipe.data)
+    return recipe.model_copy(update={"data": data, "model": model, "convert": convert})

@@ -1,0 +1,64 @@
+"""Reading users' weight files, without running any code from them."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from neurodnn.errors import NeuroDNNError
+
+_CONTAINERS = ("state_dict", "model_state_dict", "model", "net")
+_WRAPPERS = ("module", "_orig_mod", "model")
+
+
+def read_weights(path: Path) -> Mapping[str, Tensor]:
+    """Read safetensors, or a torch checkpoint that is or holds a state dict."""
+    if not path.is_file():
+        raise NeuroDNNError(f"There are no weights at {path}. Check the path.")
+    try:
+        held = load_file(path) if path.suffix.lower() == ".safetensors" else torch.load(path, "cpu", weights_only=True)
+    except Exception as error:  # A damaged pickle can raise almost anything.
+        raise NeuroDNNError(
+            f"Cannot read {path} as weights: it is damaged, or holds objects that would run code when opened. "
+            "Save model.state_dict() with torch.save or safetensors."
+        ) from error
+    while isinstance(held, Mapping) and (inner := [k for k in _CONTAINERS if isinstance(held.get(k), Mapping)]):
+        held = held[inner[0]]
+    if not isinstance(held, Mapping) or not all(isinstance(k, str) and isinstance(v, Tensor) for k, v in held.items()):
+        raise NeuroDNNError(f"{path} holds no state dict. Save model.state_dict() with torch.save or safetensors.")
+    return held
+
+
+def assign_weights(model: nn.Module, weights: Mapping[str, Tensor], path: Path) -> None:
+    """Copy `weights`, which came from `path`, into `model`. Every name and shape has to match."""
+    wanted = model.state_dict()
+    weights = {_unwrapped(name, wanted): tensor for name, tensor in weights.items()}
+    missing, extra = (
+        [name for name in these if name not in those and not name.endswith("num_batches_tracked")]
+        for these, those in ((wanted, weights), (weights, wanted))
+    )
+    shared = {name: tensor for name, tensor in weights.items() if name in wanted}
+    faults = [f"it {verb} {_listed(names)}" for verb, names in (("lacks", missing), ("adds", extra)) if names]
+    faults += [
+        f"{name} has shape {list(tensor.shape)} in place of {list(wanted[name].shape)}"
+        for name, tensor in shared.items()
+        if not nn.parameter.is_lazy(wanted[name]) and tensor.shape != wanted[name].shape
+    ][:1]
+    if faults:
+        raise NeuroDNNError(f"{path} does not fit the model: {'; '.join(faults)}. Give this model's own weights.")
+    if broken := [name for name, tensor in shared.items() if not tensor.float().isfinite().all()]:
+        raise NeuroDNNError(f"{path} has NaN or infinite values in {_listed(broken)}. Use an earlier checkpoint.")
+    model.load_state_dict(shared, strict=False)
+
+
+def _unwrapped(name: str, wanted: Mapping[str, Tensor]) -> str:
+    """Drop what DataParallel, torch.compile and Lightning put in a name, unless the model has it too."""
+    while name not in wanted and name.partition(".")[0] in _WRAPPERS:
+        name = name.partition(".")[2]
+    return name if name in wanted else name.replace("_orig_mod.", "")
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

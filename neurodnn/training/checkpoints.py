@@ -1,0 +1,123 @@
+"""A run's state, saved so that it resumes to the same result, and only ever for the same run."""
+
+import hashlib
+import inspect
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydantic import BaseModel
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from neurodnn.errors import NeuroDNNError
+from neurodnn.training.evaluate import Score
+from neurodnn.training.history import Epoch
+from neurodnn.training.settings import Training
+from neurodnn.training.stored import retrieve, store
+
+# Where a run is computed may change between its parts.
+PLACEMENT = {"device", "devices", "hosts", "checkpoint_seconds"}
+
+
+class Position(BaseModel):
+    """How far a run has come. Random numbers follow from the seed and `step`, so no generator is saved."""
+
+    step: int = 0
+    loss_sum: float = 0.0
+    learning_rate: float = 0.0
+    history: list[Epoch] = []
+    best_epoch: int = 0
+    best_score: Score | None = None
+    finished: bool = False
+
+
+class Origin(BaseModel):
+    """What a run started from. Weights are compared by size, since another machine may round them otherwise."""
+
+    settings: dict[str, Any]
+    data: str
+    modules: list[str]
+    sizes: list[float]
+
+    def differences(self, other: "Origin") -> list[str]:
+        names = [name for name, value in other.settings.items() if self.settings.get(name, value) != value]
+        if self.data != other.data:
+            names.append("the data")
+        if self.modules != other.modules or len(self.sizes) != len(other.sizes):
+            names.append("the model")
+        elif not np.allclose(self.sizes, other.sizes, rtol=1e-5):
+            names.append("the starting weights")
+        return names
+
+
+def origin_of(models: Sequence[nn.Module], settings: Training, digest: str) -> Origin:
+    tensors = [tensor.double().nan_to_num(0, 0, 0) for model in models for tensor in model.state_dict().values()]
+    return Origin(
+        settings=settings.model_dump(mode="json", exclude=PLACEMENT),
+        data=digest,
+        modules=[_outline(model) for model in models],
+        sizes=[tensor.abs().sum().item() for tensor in tensors],
+    )
+
+
+def _outline(model: nn.Module) -> str:
+    """A digest of the modules and of the user's own classes, since an edit to `forward` changes no weight."""
+    digest = hashlib.sha256(re.sub(r" at 0x\w+", "", repr(model)).encode())
+    for kind in dict.fromkeys(map(type, model.modules())):
+        if kind.__module__.partition(".")[0] not in ("torch", "neurodnn"):
+            with suppress(OSError, TypeError):  # A class typed at a prompt has no source.
+                digest.update(inspect.getsource(kind).encode())
+    return digest.hexdigest()
+
+
+def refuse_other_run(folder: Path, differences: Sequence[str]) -> None:
+    if differences:
+        raise NeuroDNNError(
+            f"{folder} holds a run that differs in {', '.join(differences)}. "
+            "Choose another folder, or delete that one to start again."
+        )
+
+
+@dataclass
+class State:
+    objective: nn.Module
+    optimiser: Optimizer
+    scheduler: LRScheduler
+    position: Position
+    best: dict[str, Tensor]
+
+    def save(self, path: Path, origin: Origin) -> None:
+        optimiser = self.optimiser.state_dict()
+        parts = {"now": self.objective.state_dict(), "best": self.best, **optimiser["state"]}
+        tensors = {f"{part}/{name}": tensor for part, held in parts.items() for name, tensor in held.items()}
+        description = {
+            "origin": origin.model_dump(),
+            "position": self.position.model_dump(),
+            "groups": optimiser["param_groups"],
+            "scheduler": self.scheduler.state_dict(),
+        }
+        store(path, "checkpoint", tensors, description)
+
+    def restore(self, path: Path, origin: Origin) -> None:
+        tensors, description = retrieve(path, "checkpoint")
+        parts: dict[str, dict[str, Tensor]] = defaultdict(dict)
+        for key, tensor in tensors.items():
+            part, _, name = key.partition("/")
+            parts[part][name] = tensor
+        try:
+            refuse_other_run(path.parent, Origin.model_validate(description["origin"]).differences(origin))
+            self.position = Position.model_validate(description["position"])
+            self.objective.load_state_dict(parts.pop("now"))
+            self.best = parts.pop("best", {})
+            moments = {int(number): held for number, held in parts.items()}
+            self.optimiser.load_state_dict({"state": moments, "param_groups": description["groups"]})
+            self.scheduler.load_state_dict(description["scheduler"])
+        except (KeyError, TypeError, ValueError, RuntimeError) as error:
+            raise NeuroDNNError(f"The checkpoint {path} is damaged. Delete it and train again.") from error

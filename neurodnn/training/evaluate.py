@@ -1,0 +1,49 @@
+"""Scoring a model on a split, with the batches shared among the ranks."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from lightning_fabric import Fabric
+from torch import nn
+
+from neurodnn.data.split import Split
+from neurodnn.training.probe import device_of, output_of
+from neurodnn.training.ranks import summed
+from neurodnn.training.tasks import Task
+
+_BATCH_VALUES = 1 << 17
+
+
+@dataclass(frozen=True)
+class Score:
+    """For regression `loss` is the RMSE, and there is no accuracy."""
+
+    loss: float
+    accuracy: float | None
+
+    def beats(self, other: "Score") -> bool:
+        return (self.accuracy or 0, -self.loss) > (other.accuracy or 0, -other.loss)
+
+
+@torch.no_grad()
+def evaluate(
+    model: nn.Module,
+    split: Split,
+    task: Task,
+    fabric: Fabric | None = None,
+    layout: torch.memory_format = torch.contiguous_format,
+) -> Score:
+    """Each sample counts once, in the same batch whatever the number of ranks. Every rank gets the whole score."""
+    device = device_of(model)
+    size = max(16, _BATCH_VALUES // split.read(np.arange(1)).x.size)
+    rank, ranks = (fabric.global_rank, fabric.world_size) if fabric else (0, 1)
+    totals = torch.zeros(2, dtype=torch.float64, device=device)
+    for first in range(rank * size, len(split), ranks * size):
+        x, y = split.read(np.arange(first, min(first + size, len(split))))
+        assert y is not None
+        logits = task.logits(output_of(model, torch.as_tensor(x).to(device, memory_format=layout)))
+        totals[0] += task.error(logits, task.targets(y, device)).double() * len(x)
+        totals[1] += task.correct(logits, y)
+    error, accuracy = (summed(fabric, totals.to(fabric.device)) if fabric else totals) / len(split)
+    return Score(task.from_error(error).item(), None if task.loss == "rmse" else accuracy.item())

@@ -1,0 +1,64 @@
+"""Everything that a step minimises, as one module, so that DDP sees all its parameters."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from neurodnn.training.heads import auxiliary_heads
+from neurodnn.training.hooks import Penalised
+from neurodnn.training.optimisers import weights
+from neurodnn.training.probe import watching
+from neurodnn.training.settings import Training
+from neurodnn.training.tasks import Task
+
+
+@dataclass(frozen=True)
+class Teacher:
+    """Not a module, so that the teacher is neither trained nor checkpointed."""
+
+    model: nn.Module
+    task: Task
+
+
+class Objective(nn.Module):
+    """The task's loss, with distillation, auxiliary heads, L1 and the model's own penalties. L2 is the optimiser's."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        task: Task,
+        settings: Training,
+        x: Tensor,
+        teacher: Teacher | None,
+        auxiliary: Sequence[float],
+    ) -> None:
+        super().__init__()
+        self.model, self.task, self.settings, self.teacher, self.auxiliary = model, task, settings, teacher, auxiliary
+        heads = auxiliary_heads(model, x, len(auxiliary), task.outputs)
+        self.tapped, self.heads = list(heads), nn.ModuleList(heads.values())
+        self.penalised = [module for module in model.modules() if isinstance(module, Penalised)]
+        self.weights = weights(model)
+
+    def forward(self, x: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """What to minimise, and the task's own loss."""
+        task, settings = self.task, self.settings
+        autocast = torch.autocast(x.device.type, torch.bfloat16, enabled=settings.precision == "bfloat16")
+        hidden: dict[nn.Module, Tensor] = {}
+        if self.teacher:
+            with torch.no_grad(), autocast:
+                taught = self.teacher.task.logits(self.teacher.model(x.clone()))
+        with autocast, watching(self.tapped, lambda layer, read, _: hidden.update({layer: read})):
+            output = self.model(x)
+        logits = task.logits(output)
+        total = loss = task.from_error(task.error(logits, targets))
+        if self.teacher:
+            total = total.lerp(task.distillation(logits, taught, settings.temperature), settings.distillation)
+        for weight, head, layer in zip(self.auxiliary, self.heads, self.tapped, strict=True):
+            total = total + weight * task.from_error(task.error(head(hidden[layer].float()), targets))
+        if settings.l1:
+            total = total + settings.l1 * sum(matrix.abs().sum() for matrix in self.weights)
+        for module in self.penalised:
+            total = total + module.penalty()
+        return total, loss.detach()

@@ -1,0 +1,50 @@
+"""The training split as training needs it: cut for validation, surveyed, and read as tensors."""
+
+import hashlib
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from neurodnn.data.sources import batches, sample
+from neurodnn.data.split import Data, Split
+from neurodnn.errors import NeuroDNNError
+from neurodnn.training.settings import Training
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What one pass over a split finds: all its labels, and a digest that changes with any value."""
+
+    labels: NDArray[Any]
+    digest: str
+
+
+def validation_cut(data: Data, settings: Training) -> tuple[Split, Split | None]:
+    """`data.train` as a part to learn from and a part to validate on, the same for one seed and share."""
+    if not settings.validation:
+        return data.train, None
+    held = max(1, round(len(data.train) * settings.validation))
+    if held >= len(data.train):
+        raise NeuroDNNError(f"Validation takes all {held} samples. Give more data, or lower `validation`.")
+    order = np.random.default_rng(settings.seed).permutation(len(data.train))
+    return data.train.subset(np.sort(order[held:])), data.train.subset(np.sort(order[:held]))
+
+
+def survey(split: Split) -> Survey:
+    digest, labels = hashlib.sha256(), []
+    for x, y in batches(split):
+        if y is None:
+            raise NeuroDNNError("The data has no labels. Training needs a label or target for each sample.")
+        if not np.isfinite(y).all():
+            raise NeuroDNNError("The labels hold NaN or infinite values. Remove those samples.")
+        digest.update(np.ascontiguousarray(x).data)
+        digest.update(y.tobytes())
+        labels.append(y)
+    return Survey(np.concatenate(labels), digest.hexdigest())
+
+
+def some_inputs(split: Split, count: int, device: torch.device) -> torch.Tensor:
+    return torch.tensor(sample(split, count).x, device=device)

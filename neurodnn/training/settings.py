@@ -1,0 +1,74 @@
+"""What can be chosen about a model and its training. docs/recipes.md explains each key."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from neurodnn.training.tables import Table
+
+Share = Annotated[float, Field(ge=0, lt=1)]
+Activation = Literal["relu", "leaky_relu", "prelu", "rrelu", "elu", "maxout", "sigmoid", "tanh"]
+Initialiser = Literal["uniform", "gaussian", "xavier", "msra", "lsuv"]
+Loss = Literal["cross_entropy", "log_loss", "rmse"]
+
+
+class Architecture(Table):
+    """A model for the builders. `depth` counts hidden layers (mlp), or each stage's convolutions or blocks."""
+
+    kind: Literal["auto", "mlp", "vgg", "resnet"] = "auto"
+    width: PositiveInt | None = None
+    depth: PositiveInt = 2
+    stages: PositiveInt = 2
+    dense: NonNegativeInt = 0
+    activation: Activation = "relu"
+    batch_norm: bool = True
+    dropout: Share = 0.0
+
+
+class Augmentation(Table):
+    """The largest random change of each kind: `crop` and `distort` in pixels, `rotate` in degrees."""
+
+    flip: bool = False
+    crop: NonNegativeInt = 0
+    rotate: NonNegativeFloat = 0.0
+    zoom: Share = 0.0
+    distort: NonNegativeFloat = 0.0
+
+
+class Training(Table):
+    epochs: PositiveInt = 20
+    batch_size: PositiveInt = 64
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    validation: Share = 0.1
+    patience: PositiveInt | None = None
+
+    optimiser: Literal["sgd", "momentum", "nesterov", "rmsprop", "adadelta", "adam", "adamw"] = "adam"
+    learning_rate: PositiveFloat | None = None
+    momentum: Annotated[float, Field(gt=0, lt=1)] = 0.9
+    beta1: Share = 0.9
+    beta2: Share | None = None
+    epsilon: PositiveFloat | None = None
+    decay: Literal["none", "inverse_time", "exponential", "inverse_sqrt", "staircase", "cosine"] = "cosine"
+    decay_to: Annotated[float, Field(gt=0, le=1)] | None = None
+
+    loss: Literal["auto", Loss] = "auto"
+    l1: NonNegativeFloat = 0.0
+    l2: NonNegativeFloat = 0.0
+    distillation: Annotated[float, Field(ge=0, le=1)] = 0.5
+    temperature: PositiveFloat = 2.0
+    augment: Augmentation = Augmentation()
+
+    # These change the model, so `teach` applies them once and `fit` ignores them.
+    normalise: bool = False
+    initialise: Initialiser | None = None
+    initial_scale: PositiveFloat = 0.05
+    pretrain: Literal["supervised", "autoencoder"] | None = None
+    pretrain_epochs: PositiveInt = 2
+    auxiliary: tuple[NonNegativeFloat, ...] = ()
+    relufy: bool = False
+
+    precision: Literal["float32", "bfloat16"] = "float32"
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    devices: PositiveInt = 1
+    hosts: PositiveInt = 1
+    checkpoint_seconds: NonNegativeFloat = 30.0

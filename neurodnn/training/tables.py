@@ -1,0 +1,57 @@
+"""Tables of settings, and the errors for a key or value that is wrong."""
+
+from collections.abc import Iterator, Mapping
+from difflib import get_close_matches
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from neurodnn.errors import NeuroDNNError
+
+# What other libraries call these settings, which no likeness of spelling would find.
+_OTHER_NAMES = {"lr": "learning_rate", "weight_decay": "l2", "scheduler": "decay", "eps": "epsilon"}
+
+
+class Table(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+T = TypeVar("T", bound=Table)
+
+
+def checked(table: type[T], values: Mapping[str, Any], origin: str) -> T:
+    """Fill `table` with `values`. An error says that they came from `origin`."""
+    try:
+        return table.model_validate(values)
+    except ValidationError as error:
+        faults = " ".join(_fault(table, detail) for detail in error.errors())
+        raise NeuroDNNError(f"In {origin}: {faults}") from error
+
+
+def keys(table: type[Table]) -> Iterator[str]:
+    """Every key of `table` and of the tables in it, dotted."""
+    for name, field in table.model_fields.items():
+        yield name
+        if isinstance(field.default, Table):
+            yield from (f"{name}.{key}" for key in keys(type(field.default)))
+
+
+def unknown_key(table: type[Table], key: str) -> str:
+    """Say that `table` has no such dotted key, and which one was probably meant, in whichever inner table."""
+    parent, _, name = key.rpartition(".")
+    beside = [known for known in keys(table) if known.rpartition(".")[0] == parent]
+    homes = {known.rpartition(".")[2]: known for known in [*keys(table), *beside]}
+    if close := get_close_matches(_OTHER_NAMES.get(name, name.lower()), homes, n=1):
+        return f"{key} is not a setting. Did you mean {homes[close[0]]}?"
+    return f"{key} is not a setting. Choose from {', '.join(beside or table.model_fields)}."
+
+
+def _fault(table: type[Table], detail: Mapping[str, Any]) -> str:
+    key = ".".join(map(str, detail["loc"]))
+    if detail["type"] == "extra_forbidden":
+        return unknown_key(table, key)
+    if detail["type"] == "value_error":
+        return f"{detail['ctx']['error']}."
+    if detail["type"] == "model_type":
+        return f"{key} is {detail['input']!r}, but should be a table of settings."
+    return f"{key} is {detail['input']!r}. {detail['msg']}."

@@ -1,0 +1,120 @@
+"""What a model's outputs mean for some labels, and so how they are scored."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from neurodnn.errors import NeuroDNNError
+from neurodnn.training.settings import Loss
+
+_RESHAPES = ("View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "Alias", "Clone")
+_TINY = 1e-30
+
+
+@dataclass(frozen=True)
+class Task:
+    """A loss over `outputs` values a sample. `ending` is the model's own last function, which the loss undoes."""
+
+    loss: Loss
+    outputs: int
+    ending: Literal["softmax", "sigmoid"] | None = None
+
+    def logits(self, output: Tensor) -> Tensor:
+        """`[N, outputs]`. A log-softmax needs no undoing, since its results are logits too."""
+        output = output.reshape(len(output), -1).float()
+        if self.loss == "rmse" or self.ending is None:
+            return output
+        return (output + _TINY).log() if self.ending == "softmax" else output.logit(1e-7)
+
+    def targets(self, labels: NDArray[Any], device: torch.device) -> Tensor:
+        """Class numbers `[N]` for cross-entropy, and otherwise `[N, outputs]`."""
+        labels = labels.reshape(len(labels), -1)
+        numbered = labels.shape[1] != self.outputs
+        if not numbered:
+            values = torch.as_tensor(labels.astype(np.float32), device=device)
+            return values.argmax(1) if self.loss == "cross_entropy" else values
+        classes = torch.as_tensor(labels[:, 0].astype(np.int64), device=device)
+        return classes if self.loss == "cross_entropy" else functional.one_hot(classes, self.outputs).float()
+
+    def error(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """The mean over samples, before RMSE's root, so that batches can be averaged."""
+        if self.loss == "cross_entropy":
+            return functional.cross_entropy(logits, targets)
+        if self.loss == "log_loss":
+            return functional.binary_cross_entropy_with_logits(logits, targets)
+        return functional.mse_loss(logits, targets)
+
+    def from_error(self, error: Tensor) -> Tensor:
+        return (error + _TINY).sqrt() if self.loss == "rmse" else error
+
+    def distillation(self, logits: Tensor, taught: Tensor, temperature: float) -> Tensor:
+        """How far `logits` are from a teacher's."""
+        if self.loss == "rmse":
+            return functional.mse_loss(logits, taught)
+        logits, taught = logits / temperature, taught / temperature
+        soft = taught.softmax(1) if self.loss == "cross_entropy" else taught.sigmoid()
+        return (self.error(logits, soft) - self.error(taught, soft)) * temperature**2
+
+    def correct(self, logits: Tensor, labels: NDArray[Any]) -> Tensor:
+        """The number of samples that are classed wholly right."""
+        targets = self.targets(labels, logits.device)
+        if self.loss == "cross_entropy":
+            return (logits.argmax(1) == targets).sum()
+        if labels[0].size != self.outputs:
+            return (logits.argmax(1) == targets.argmax(1)).sum()
+        return ((logits > 0) == (targets > 0.5)).all(1).sum()
+
+
+def outputs_for(labels: NDArray[Any], loss: Literal["auto", Loss], classes: int) -> int:
+    """How many outputs a new model needs. Single whole-number labels are classes unless the loss is RMSE."""
+    if labels[0].size > 1 or loss == "rmse" or not _whole(labels):
+        return int(labels[0].size)
+    if loss == "log_loss" and labels.max() <= 1:
+        return 1
+    if labels.max() >= max(len(labels), classes):
+        raise NeuroDNNError(
+            f'The labels reach {labels.max()}, more classes than samples. Number them from 0, or set loss = "rmse".'
+        )
+    return max(2, classes, int(labels.max()) + 1)
+
+
+def find_task(output: Tensor, labels: NDArray[Any], loss: Literal["auto", Loss]) -> Task:
+    """Check `labels` against a batch of the model's `output`, and choose the loss where that is "auto"."""
+    outputs, labels = output[0].numel(), labels.reshape(len(labels), -1)
+    if labels.shape[1] == outputs:
+        binary = bool(np.isin(labels, (0, 1)).all())
+        one_hot = binary and outputs > 1 and bool((labels.sum(1) == 1).all())
+        if loss == "auto":
+            loss = "cross_entropy" if one_hot else "log_loss" if binary else "rmse"
+        if loss == "cross_entropy" and not one_hot:
+            raise NeuroDNNError("Cross-entropy needs one class a sample and an output for each. Choose another loss.")
+        if loss == "log_loss" and not 0 <= labels.min() <= labels.max() <= 1:
+            raise NeuroDNNError('Log loss needs targets from 0 to 1. Scale them, or set loss = "rmse".')
+    elif labels.shape[1] != 1 or loss == "rmse" or not _whole(labels):
+        raise NeuroDNNError(
+            f"The model gives {outputs} values a sample and the targets have {labels.shape[1]}. Make them agree."
+        )
+    elif labels.min() < 0 or labels.max() >= outputs:
+        raise NeuroDNNError(
+            f"The labels run from {labels.min()} to {labels.max()}, and the model has {outputs} outputs. "
+            f"Number the classes from 0 to {outputs - 1}, or give the model more outputs."
+        )
+    return Task("cross_entropy" if loss == "auto" else loss, outputs, _ending(output))
+
+
+def _whole(labels: NDArray[Any]) -> bool:
+    return labels.dtype.kind != "f" or bool((labels == labels.round()).all())
+
+
+def _ending(output: Tensor) -> Literal["softmax", "sigmoid"] | None:
+    """Read the last function from the autograd graph, which shows it however the model spells it."""
+    node = output.grad_fn
+    while node is not None and node.name().startswith(_RESHAPES):
+        node = node.next_functions[0][0]
+    name = "" if node is None else node.name()
+    return "softmax" if name.startswith("Softmax") else "sigmoid" if name.startswith("Sigmoid") else None
