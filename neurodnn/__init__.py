@@ -10,7 +10,8 @@ if TYPE_CHECKING:
     from neurodnn.converters.export import export, verify
     from neurodnn.data.load import load_data
     from neurodnn.hardware.lower import lower
-    from neurodnn.ir.network import Network, load
+    from neurodnn.ir.network import Network
+    from neurodnn.ir.storage import load
     from neurodnn.pipeline.simulate import simulate
     from neurodnn.pipeline.train import train
 
@@ -21,7 +22,7 @@ _HOMES = {
     "Network": "ir.network",
     "convert": "converters.convert",
     "export": "converters.export",
-    "load": "ir.network",
+    "load": "ir.storage",
     "load_data": "data.load",
     "lower": "hardware.lower",
     "simulate": "pipeline.simulate",

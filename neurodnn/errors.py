@@ -6,7 +6,7 @@ class NeuroDNNError(Exception):
 
 
 class UnsupportedModelError(NeuroDNNError):
-    """The model does something that has no spiking form."""
+    """The model does something that has no spiking form. The message has one line for each obstacle."""
 
 
 class RangeError(NeuroDNNError):

@@ -1,0 +1,1 @@
+"""From a torch module to a Graph, by what it computes rather than by its module types."""

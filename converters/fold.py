@@ -1,0 +1,176 @@
+"""Fold a captured graph until every node but the last is a population. Each pass keeps the float function."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from neurodnn.errors import UnsupportedModelError
+from neurodnn.ir.algebra import compose, is_pointwise, uniform_factor, unrolled
+from neurodnn.ir.graph import Graph, Layer, MaxPool, Node, Term
+from neurodnn.ir.linear import Conv, Grid, Linear, Shape, diagonal, grid
+from neurodnn.ir.network import INPUT
+
+
+def fold(graph: Graph) -> Graph:
+    for rewrite in PASSES:
+        graph = _drop_unused(rewrite(graph))
+    return graph
+
+
+def merge_linear_layers(graph: Graph) -> Graph:
+    """Absorb batch norms, scales, sums, average pools and all other linear layers into the layers that read them."""
+    linear: dict[str, Layer] = {}
+    nodes = []
+    for node in graph.nodes:
+        if isinstance(node, Layer):
+            node = _absorb(node, linear)
+            if node.kind == "linear":
+                linear[node.name] = node
+        nodes.append(node)
+    return replace(graph, nodes=tuple(nodes))
+
+
+def rectify_before_pooling(graph: Graph) -> Graph:
+    """Turn `relu(a * max(x) + b)` into `max(relu(a * x + b))` where `a` is positive: only spikes can be pooled."""
+    named = {node.name: node for node in graph.nodes}
+    nodes: list[Node] = []
+    for node in graph.nodes:
+        pool = named.get(node.sources[0])
+        if (
+            isinstance(node, Layer)
+            and node.kind == "relu"
+            and len(node.terms) == 1
+            and isinstance(pool, MaxPool)
+            and not _spikes(named.get(pool.source))
+            and _keeps_order(node, [pool.window.target])
+        ):
+            early = replace(_resized(node, pool.window.source[1:], [pool.source]), name=f"{node.name}.unpooled")
+            nodes += [early, _pool(pool, node.name, early)]
+        else:
+            nodes.append(node)
+    return replace(graph, nodes=tuple(nodes))
+
+
+def pool_spikes(graph: Graph) -> Graph:
+    """Give each max-pool a population to read: its source's own sources if pooling commutes, or else a relay."""
+    named: dict[str, Node] = {}
+    for node in graph.nodes:
+        added = _pooling(node, named) if isinstance(node, MaxPool) else [node]
+        named |= {new.name: new for new in added}
+    return replace(graph, nodes=tuple(named.values()))
+
+
+def align_grids(graph: Graph) -> Graph:
+    """Shape each layer as its convolutions' output, and unroll those that cut across a population's channels."""
+    shapes: dict[str, Shape] = {}
+    nodes = []
+    for node in graph.nodes:
+        if isinstance(node, Layer):
+            grids = [t.map.target for t in node.terms if isinstance(t.map, Conv) and uniform_factor(t.map) is None]
+            kept = not grids or grid(node.shape) in grids or node.kind == "relay"
+            shape = node.shape if kept else grids[0]
+            terms = tuple(replace(t, map=_aligned(t.map, shapes.get(t.source), shape)) for t in node.terms)
+            node = replace(node, shape=shape, terms=terms)
+        shapes[node.name] = node.shape
+        nodes.append(node)
+    return replace(graph, nodes=tuple(nodes))
+
+
+PASSES = (
+    merge_linear_layers,
+    rectify_before_pooling,
+    merge_linear_layers,
+    align_grids,
+    pool_spikes,
+    merge_linear_layers,
+    align_grids,
+)
+
+
+def _absorb(layer: Layer, linear: dict[str, Layer]) -> Layer:
+    terms, bias = [], layer.bias
+    try:
+        for term in layer.terms:
+            if inner := linear.get(term.source):
+                terms += [Term(t.source, compose(term.map, t.map)) for t in inner.terms]
+                bias = bias + term.map.apply(inner.bias[None])[0]
+            else:
+                terms.append(term)
+    except UnsupportedModelError as error:
+        raise UnsupportedModelError(f"{layer.origin} {error}") from error
+    merged: dict[object, Term] = {}
+    for term in terms:
+        key = _pattern(term)
+        total = term.map.weight + merged[key].map.weight if key in merged else term.map.weight
+        merged[key] = Term(term.source, replace(term.map, weight=total))
+    return replace(layer, terms=tuple(merged.values()), bias=bias)
+
+
+def _pattern(term: Term) -> object:
+    """Equal for terms whose weights can simply be added."""
+    fields = [value.tobytes() if isinstance(value, np.ndarray) else value for value in vars(term.map).values()]
+    return term.source, term.map.weight.shape, *fields[1:]
+
+
+def _spikes(node: Node | None) -> bool:
+    return isinstance(node, MaxPool) or (node is not None and node.kind != "linear")
+
+
+def _keeps_order(layer: Layer, grids: list[Grid]) -> bool:
+    """Whether each channel is a rising function of at most one source channel, the same at every pixel."""
+    convs = [term.map for term in layer.terms if isinstance(term.map, Conv) and is_pointwise(term.map)]
+    if [conv.source for conv in convs] != grids or len({conv.target for conv in convs}) != 1:
+        return False
+    weight = np.concatenate([conv.weight[:, :, 0, 0] for conv in convs], 1)
+    even = not np.ptp(layer.bias.reshape(len(weight), -1), axis=1).any()
+    return even and weight.min() >= 0 and np.count_nonzero(weight, axis=1).max() <= 1
+
+
+def _resized(layer: Layer, pixels: tuple[int, int], sources: list[str]) -> Layer:
+    """A pointwise layer on other sources, of another height and width."""
+    convs = [term.map for term in layer.terms if isinstance(term.map, Conv)]
+    shape = convs[0].target[0], *pixels
+    terms = [Term(s, Conv(c.weight, (c.source[0], *pixels), shape)) for s, c in zip(sources, convs, strict=True)]
+    bias = np.repeat(layer.bias.reshape(shape[0], -1)[:, 0], pixels[0] * pixels[1])
+    return replace(layer, shape=shape, terms=tuple(terms), bias=bias)
+
+
+def _pool(like: MaxPool, name: str, node: Node) -> MaxPool:
+    """The same pooling, over the channels of `node`."""
+    channels, window = node.shape[0], like.window
+    ones, grids = np.ones((channels, *window.weight.shape[1:])), (window.source, window.target)
+    before, after = ((channels, height, width) for _, height, width in grids)
+    resized = replace(window, weight=ones, source=before, target=after)
+    return MaxPool(name, like.origin, (channels, *like.shape[1:]), node.name, resized)
+
+
+def _pooling(pool: MaxPool, named: dict[str, Node]) -> list[Node]:
+    source, shape = named.get(pool.source), pool.window.source
+    if source and _spikes(source) and grid(source.shape) == shape:
+        return [pool]
+    if isinstance(source, Layer) and source.kind == "linear" and all(_spikes(named.get(s)) for s in source.sources):
+        parts = [named[name] for name in source.sources]
+        if grid(source.shape) == shape and _keeps_order(source, [grid(part.shape) for part in parts]):
+            pools = [_pool(pool, f"{pool.name}.{index}", part) for index, part in enumerate(parts)]
+            return [*pools, replace(_resized(source, pool.window.target[1:], [p.name for p in pools]), name=pool.name)]
+    terms, bias = (Term(pool.source, diagonal(1.0, shape)),), np.zeros(pool.window.shape[1])
+    relay = Layer(f"{pool.name}.relay", pool.origin, shape, terms, bias, "relay")
+    return [relay, replace(pool, source=relay.name)]
+
+
+def _aligned(linear: Linear, source: Shape | None, target: Shape) -> Linear:
+    """The input has no channels of its own to respect, and comes as `source=None`."""
+    if not isinstance(linear, Conv):
+        return linear
+    if (factor := uniform_factor(linear)) is not None:
+        linear = diagonal(factor, grid(target))
+    fits = linear.target == grid(target) and (source is None or linear.source == grid(source))
+    return linear if fits else unrolled(linear)
+
+
+def _drop_unused(graph: Graph) -> Graph:
+    used = {graph.nodes[-1].name, INPUT}
+    for node in reversed(graph.nodes):
+        if node.name in used:
+            used.update(node.sources)
+    return replace(graph, nodes=tuple(node for node in graph.nodes if node.name in used))

@@ -1,0 +1,1 @@
+"""From a folded Graph to an integer Network."""

@@ -1,0 +1,127 @@
+"""The integer network as a trainable torch module. Calibration initialises it, and `network` reads it off."""
+
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+
+import torch
+from torch import Tensor, nn
+
+from neurodnn.converters.evaluate import project, tensor
+from neurodnn.converters.quantise.layer import Code, Integers, QuantisedLayer
+from neurodnn.converters.quantise.schedule import Schedule
+from neurodnn.hardware.target import Target
+from neurodnn.ir.coding import Encoder, Readout
+from neurodnn.ir.graph import Graph, Layer, MaxPool, Node
+from neurodnn.ir.linear import grid
+from neurodnn.ir.network import INPUT, Network
+from neurodnn.ir.neuron import WEIGHT_UNIT
+
+
+class QuantisedModel(nn.Module):
+    """Returns the output before the model's final softmax or sigmoid, if it has one.
+
+    On the staged schedule its counts are exactly those of its `network()`.
+    """
+
+    low: Tensor
+    gain: Tensor
+
+    def __init__(
+        self, graph: Graph, encoder: Encoder, schedule: Schedule, target: Target, weight_bits: int | None = None
+    ) -> None:
+        super().__init__()
+        self.graph, self.encoder, self.schedule, self.target = graph, encoder, schedule, target
+        channels = {name: shape[0] for name, shape in graph.shapes.items()} | {INPUT: len(encoder.low)}
+        layers = (node for node in graph.nodes if isinstance(node, Layer))
+        self.layers = {layer.name: QuantisedLayer(layer, channels, target, weight_bits) for layer in layers}
+        self.parts = nn.ModuleList(self.layers.values())
+        self.finished = {node.name: graph.finished(node) for node in graph.nodes}
+        self.register_buffer("low", tensor(encoder.low), persistent=False)
+        self.register_buffer("gain", tensor(encoder.gain), persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        *_, (_, output, _) = self.run(x)
+        return output.reshape(len(x), *self.graph.output_shape)
+
+    def run(self, x: Tensor) -> Iterator[tuple[Node, Tensor, Code]]:
+        """Each node with its activity and what that stands for; the last node with the output's values."""
+        values, codes = {INPUT: self.encode(x)}, {INPUT: self.input_code()}
+        for node in self.graph.nodes:
+            if isinstance(node, MaxPool):
+                values[node.name], codes[node.name] = self.schedule.pool(node, values[node.source]), codes[node.source]
+            else:
+                integers = self.integers(node, codes)
+                sums = self.receive(node, integers, [values[source] for source in node.sources])
+                respond = self.read if node.kind == "linear" else self.schedule.fire
+                values[node.name], codes[node.name] = respond(sums, integers), integers.code
+            yield node, values[node.name], codes[node.name]
+            for name in self.finished[node.name]:
+                del values[name]
+
+    def encode(self, x: Tensor) -> Tensor:
+        """The encoder's codes, as one frame that stands for all."""
+        codes = (x.reshape(len(x), len(self.low), -1) - self.low[:, None]) * self.gain[:, None]
+        return codes.round().clamp(-self.encoder.limit, self.encoder.limit)[None]
+
+    def input_code(self) -> Code:
+        return Code(1 / (self.gain * self.schedule.frames), self.low if self.encoder.low.any() else None)
+
+    def scaling(self, node: Layer, codes: dict[str, Code]) -> tuple[list[Code], Tensor, Tensor, Tensor]:
+        """The sources' codes, the layer's step and bias, and the largest scale that the schedule allows."""
+        layer, sources = self.layers[node.name], [codes[source] for source in node.sources]
+        step, bias = layer.step(self.schedule.steps), layer.total_bias(sources)
+        return sources, step, bias, self.schedule.room(layer, step.detach(), bias.detach())
+
+    def integers(self, node: Layer, codes: dict[str, Code]) -> Integers:
+        with torch.autocast(self.low.device.type, enabled=False):
+            sources, step, bias, room = self.scaling(node, codes)
+            return self.layers[node.name].integers(sources, step, bias, room, self.encoder.limit)
+
+    def receive(self, node: Layer, integers: Integers, sources: list[Tensor]) -> Tensor:
+        """The integer sums that the layer receives on each frame."""
+        parts = []
+        for term, weight, exponent, x in zip(node.terms, integers.weights, integers.exponents, sources, strict=True):
+            weight = weight * 2.0**exponent
+            graded = term.source == INPUT and not self.training
+            if graded and weight[0].numel() * self.encoder.limit * self.target.max_weight >= 2**24:
+                weight, x = weight.double(), x.double()  # float32 would round the sum
+            sums = project(term.map, weight, x.flatten(0, 1), node.shape).unflatten(0, x.shape[:2])
+            parts.append(sums.floor().float() if graded else sums)
+        return sum(parts[1:], parts[0])
+
+    def read(self, sums: Tensor, integers: Integers) -> Tensor:
+        scale, offset = self._reading(integers)
+        return sums.expand(self.schedule.frames, *sums.shape[1:])[self.schedule.settling :].sum(0) * scale + offset
+
+    @torch.no_grad()
+    def network(self) -> Network:
+        schedule, graph = self.schedule, self.graph
+        populations, projections, codes = [], [], {INPUT: self.input_code()}
+        for node in graph.nodes:
+            if isinstance(node, MaxPool):
+                parts, codes[node.name] = schedule.build_pool(node), codes[node.source]
+            else:
+                integers = self.integers(node, codes)
+                parts, codes[node.name] = schedule.build_layer(self.layers[node.name], integers), integers.code
+            populations += parts[0]
+            projections += parts[1]
+        scale, offset = (values.expand(grid(node.shape)).flatten().cpu().numpy() for values in self._reading(integers))
+        readout = Readout(node.name, graph.output_shape, scale / WEIGHT_UNIT, offset, graph.activation, graph.axis)
+        return Network(
+            replace(self.encoder, duration=schedule.frames),
+            tuple(populations),
+            tuple(projections),
+            readout,
+            schedule.steps,
+            schedule.period,
+            schedule.name,
+            self.target.name,
+            self.target.voltage_bits,
+        )
+
+    def _reading(self, integers: Integers) -> tuple[Tensor, Tensor]:
+        """The output's scale and offset on the read-out's sum."""
+        scale, frames = integers.scale[:, None, None], self.schedule.frames
+        return frames / (frames - self.schedule.settling) / scale, integers.bias / scale

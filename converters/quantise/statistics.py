@@ -1,0 +1,89 @@
+"""What the float graph does on the calibration data: each channel's distribution, and the input's range."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from neurodnn.converters.evaluate import FloatGraph, batch_size, tensor
+from neurodnn.ir.coding import Encoder
+from neurodnn.ir.graph import Graph, Layer
+from neurodnn.ir.linear import Array, Conv
+from neurodnn.ir.network import INPUT
+
+BINS = 256
+CANDIDATES = 128
+# Codes span 0..255 times a power of two, so that 8-bit images are sent exactly.
+CODE_SPAN, MAX_CODE_GAIN = 255, 16
+# Inputs may exceed the calibrated span this many times before they clip.
+CODE_MARGIN = 4
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """One layer's values, by channel. `histogram[channel, bin]` covers (low, high]."""
+
+    low: Tensor
+    high: Tensor
+    histogram: Tensor
+    mean_sum: Tensor
+    mean_value: Tensor
+
+    def best_step(self, levels: int) -> Tensor:
+        """The value of one spike that gives the least squared error, rounding and clipping together."""
+        values = (torch.arange(BINS) + 0.5) / BINS
+        steps = torch.arange(1, CANDIDATES + 1)[:, None] / (CANDIDATES * levels)
+        clipped = (values - steps * levels).clamp(min=0)
+        # Rounding is taken as uniform noise above half a step, since the bins cannot resolve many levels.
+        rounded = torch.where(values < steps / 2, values**2, steps**2 / 12)
+        error = self.histogram.float() @ torch.where(clipped > 0, clipped**2, rounded).T
+        return (steps[error.argmin(1), 0] * (self.high - self.low)).clamp(min=1e-20)
+
+
+def measure(graph: Graph, x: Array) -> dict[str, Statistics]:
+    """Two passes: one for the ranges, and one for the histograms over them."""
+    model, parts = FloatGraph(graph), tensor(x).split(batch_size(graph))
+    seen: dict[Layer, list[Tensor]] = {}
+    for part in parts:
+        for layer, sums in model.sums(part):
+            values = sums.clamp(0, layer.ceiling) if layer.kind == "relu" else sums
+            lowest, highest, means = values.amin(0), values.amax(0), (sums.sum(0), values.sum(0))
+            row = [lowest.amin((1, 2)), highest.amax((1, 2)), *(total.mean((1, 2)) / len(x) for total in means)]
+            seen.setdefault(layer, []).append(torch.stack(row))
+    statistics = {}
+    for layer, rows in seen.items():
+        low, high, mean_sum, mean_value = torch.stack(rows, 1)
+        floor = low.amin(0) * (layer.kind != "relu")
+        histogram = torch.zeros(len(floor), BINS, dtype=torch.int64)
+        statistics[layer.name] = Statistics(floor, high.amax(0), histogram, mean_sum.sum(0), mean_value.sum(0))
+    for part in parts:
+        for layer, sums in model.sums(part):
+            own = statistics[layer.name]
+            width = ((own.high - own.low) / BINS).clamp(min=1e-30)[:, None, None]
+            bins = (sums - own.low[:, None, None]).div_(width).ceil_().clamp_(0, BINS).int()
+            bins += torch.arange(len(width), dtype=torch.int32)[:, None, None] * (BINS + 1)
+            counts = bins.permute(0, 2, 3, 1).flatten().bincount(minlength=len(width) * (BINS + 1))
+            own.histogram.add_(counts.reshape(len(width), -1)[:, 1:])
+    return statistics
+
+
+def fit_encoder(graph: Graph, x: Array) -> Encoder:
+    """Give each input channel a gain of its own, since tabular features come in any units."""
+    maps = [t.map for node in graph.nodes if isinstance(node, Layer) for t in node.terms if t.source == INPUT]
+    channels = math.gcd(*(m.source[0] for m in maps if isinstance(m, Conv))) or graph.input_shape[0]
+    values = x.reshape(len(x), channels, -1).astype(np.float64)
+    low, high = values.min((0, 2)), values.max((0, 2))
+    power = sum(
+        np.bincount(np.broadcast_to(m.senders(channels), m.weight.shape).ravel(), m.weight.ravel() ** 2, channels)
+        for m in maps
+    )
+    influence, span = np.sqrt(power).clip(1e-30), high - low
+    # A channel that barely moved in calibration may move later. Leave it room for a typical channel's effect.
+    span = np.maximum(span, (np.quantile(span * influence, 0.75) / influence).clip(max=high.max() - low.min()))
+    span[span == 0] = 1
+    # Heavy tails leave the usual values few codes, and call for finer ones.
+    spread = np.sqrt((values.var((0, 2)) * power).sum() / (span**2 * power).sum().clip(1e-30))
+    codes = CODE_SPAN * int(np.clip(2 ** np.ceil(np.log2(0.125 / max(spread, 1e-9))), 1, MAX_CODE_GAIN))
+    return Encoder(graph.input_shape, low, high, codes / span, codes * CODE_MARGIN)

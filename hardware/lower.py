@@ -1,0 +1,112 @@
+"""Lowering: rewrite what stock neurons lack into clock pulses and self-connections.
+
+A lowered population is reset once a period. If its window opens later, a *hold* pulse pushes it far below threshold
+while its input arrives, and a *lift* takes the hold back and adds the initial voltage. After its last step, a *drop*
+silences it until the next reset. The spikes are the same as long as no input outweighs the hold or the drop.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from neurodnn.hardware.ranges import check_ranges, require
+from neurodnn.hardware.target import Target, load_target
+from neurodnn.ir.linear import Array, Pair, Sparse, diagonal, grid
+from neurodnn.ir.network import CLOCK, ZERO, Network, Population, Projection
+from neurodnn.ir.neuron import WEIGHT_UNIT
+
+# The weight that each neuron receives on every step of [first, stop).
+Pulses = dict[Pair, Array]
+
+
+def lower(network: Network) -> Network:
+    """The same network in its target's stock parts, or a RangeError that names what does not fit."""
+    target = load_target(network.target)
+    require(not network.clock, "The network", target, "is lowered already")
+    parts = [_lower_population(population, network.period, target) for population in network.populations]
+    lines = list(dict.fromkeys(steps for _, pulses in parts for steps in pulses))
+    added = [projection for stock, pulses in parts for projection in _wire(pulses, stock, lines, target)]
+    added += [_feedback(population, target) for population in network.populations if population.subtract.any()]
+    lowered = replace(
+        network,
+        populations=tuple(stock for stock, _ in parts),
+        projections=(*network.projections, *added),
+        clock=tuple((first - 1, stop - 1) for first, stop in lines),
+    )
+    check_ranges(lowered, target)
+    return lowered
+
+
+def safe_sums(population: Population, target: Target) -> tuple[Array, Array]:
+    """The range that a staged neuron's running sum of weights must keep to, for lowering to leave its spikes alone."""
+    initial, bias = population.each(population.initial), population.each(population.bias)
+    limit = target.max_sum * WEIGHT_UNIT
+    ramp = bias * (population.firing.start - population.start + 1)
+    high = limit - initial - ramp
+    if population.firing and population.firing.start > population.start:
+        held = -WEIGHT_UNIT * _hold(population, target)
+        initial, high = np.minimum(initial, held), np.minimum(high, population.threshold - held - ramp)
+    return -((limit + initial) // WEIGHT_UNIT), high // WEIGHT_UNIT
+
+
+def _lower_population(population: Population, period: int, target: Target) -> tuple[Population, Pulses]:
+    """The stock population, and the pulses that it needs."""
+    if population.leakless and population.window is None and not (population.bias.any() or population.initial.any()):
+        return population, {}  # It fires only on steps that bring input.
+    name, firing, start = repr(population.name), population.firing, population.start
+    stock = replace(population, initial=ZERO, window=None, drive=ZERO, subtract=ZERO)
+    initial, bias = population.each(population.initial), population.each(population.bias)
+    pulses = {(start, population.stop): population.each(population.drive)}
+    if population.window is not None or initial.any():
+        whole = population.leakless and not (initial % WEIGHT_UNIT).any() and not (bias % WEIGHT_UNIT).any()
+        require(whole, name, target, "has a window or an initial voltage, but leaks or has fractional voltages")
+        pulses = {(start, start + 1): initial // WEIGHT_UNIT}
+    if not firing:
+        return replace(stock, threshold=target.max_sum * WEIGHT_UNIT), pulses
+    require(firing.stop == population.stop, name, target, "runs on after its window closes")
+    if firing.start > start:
+        # The hold comes a step before any input, so that the two never have to share a 16-bit sum.
+        start, hold = start - 1, _hold(population, target)
+        lift = hold + (initial - bias) // WEIGHT_UNIT
+        pulses = {(start, start + 1): -hold, (firing.start, firing.start + 1): lift}
+    idle = start + period - population.stop
+    # Without an idle step, the last spike's subtraction would reach the next sample.
+    require(start >= 0 and idle >= population.subtract.any(), name, target, "needs one more step between samples")
+    if idle:
+        # A leakless voltage keeps the drop. Otherwise the current must, and then the bias does not add up.
+        keeps = population.leakless or population.decays == (target.min_current_decay, target.max_voltage_decay)
+        rise = bias.max() * (idle if population.leakless else 1)
+        require(keeps and rise <= target.max_pulse * WEIGHT_UNIT, name, target, "would fire between samples")
+        pulses[population.stop, population.stop + 1] = np.full(population.size, -target.max_pulse)
+    return replace(stock, start=start, duration=period), pulses
+
+
+def _hold(population: Population, target: Target) -> Array:
+    """The deepest hold that one synapse gives and that one lift can take back."""
+    lifted = (population.each(population.initial) - population.each(population.bias)) // WEIGHT_UNIT
+    return np.asarray(((target.max_input - lifted) // target.pulse_step * target.pulse_step).clip(0, target.max_pulse))
+
+
+def _wire(pulses: Pulses, population: Population, lines: list[Pair], target: Target) -> list[Projection]:
+    """Split each pulse over a coarse synapse and a fine one. Fine weights are never negative, so they may be odd."""
+    if not pulses:
+        return []
+    amounts, columns = np.stack(list(pulses.values())), np.array([lines.index(steps) for steps in pulses])
+    fits = -target.max_pulse <= amounts.min() and amounts.max() <= target.max_input
+    require(fits, repr(population.name), target, f"needs a clock pulse beyond {target.input_bits} bits")
+    coarse, fine = np.divmod(amounts, target.pulse_step)
+    projections = []
+    for weight, exponent in ((coarse * target.mixed_weight_step, target.max_exponent), (fine, 0)):
+        pulse, neuron = np.nonzero(weight)
+        if len(neuron):
+            shape = population.size, len(lines)
+            synapses = Sparse(weight[pulse, neuron].astype(np.int16), neuron, columns[pulse], shape)
+            projections.append(Projection(CLOCK, population.name, synapses, exponent))
+    return projections
+
+
+def _feedback(population: Population, target: Target) -> Projection:
+    shape, subtract = grid(population.shape), population.subtract
+    fits = subtract.size in (1, shape[0]) and np.abs(subtract).max() < 2**target.weight_bits
+    require(fits, repr(population.name), target, f"must subtract one {target.weight_bits}-bit weight a channel")
+    return Projection(population.name, population.name, diagonal(-subtract, shape))

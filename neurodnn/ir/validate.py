@@ -1,0 +1,145 @@
+"""What every Network must satisfy. The compiled kernels index memory on the strength of these checks."""
+
+import math
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, get_args
+
+import numpy as np
+
+from neurodnn.errors import NeuroDNNError
+from neurodnn.ir.algebra import is_diagonal
+from neurodnn.ir.coding import Activation, Encoder
+from neurodnn.ir.linear import Array, Conv, Dense, Linear, Sparse
+from neurodnn.ir.neuron import FULL_DECAY
+
+if TYPE_CHECKING:
+    from neurodnn.ir.network import Network, Population, Projection
+
+INPUT, CLOCK = "input", "clock"
+
+MAX_NEURONS = 1 << 26
+MAX_STEPS = 1 << 12
+MAX_PERIOD = 1 << 20
+# Any eight weights must sum within 16 bits.
+MAX_WEIGHT = 4095
+# Voltage, current and bias must sum within 32 bits.
+MAX_VOLTAGE_BITS = 30
+
+
+def validate(network: "Network") -> None:
+    _check_encoder(network.encoder)
+    _need(_within(network.steps, 1, MAX_STEPS), f"steps must be from 1 to {MAX_STEPS}")
+    _need(_within(network.period, network.encoder.duration, MAX_PERIOD), "the period is out of range")
+    _need(_within(network.voltage_bits, 8, MAX_VOLTAGE_BITS), f"voltages must have 8 to {MAX_VOLTAGE_BITS} bits")
+    _need(_within(network.clock, -MAX_PERIOD, 2 * MAX_PERIOD), "a clock line is out of range")
+    sizes = {INPUT: network.encoder.size, CLOCK: len(network.ticks(0))}
+    for population in network.populations:
+        _need(population.name not in sizes, f"the name {population.name!r} is taken")
+        _check_population(population, network.period, network.voltage_limit)
+        sizes[population.name] = population.size
+        for projection in network.incoming(population):
+            _need(projection.source in sizes, f"{projection.source!r} does not come before {population.name!r}")
+            _check_projection(projection, (population.size, sizes[projection.source]), network.encoder)
+    _need(sum(sizes.values()) <= MAX_NEURONS, f"it has more than {MAX_NEURONS:,} neurons")
+    del sizes[INPUT], sizes[CLOCK]
+    _need(all(projection.target in sizes for projection in network.projections), "a projection has no target")
+    readout = network.readout
+    _need(
+        _within(readout.shape, 1, MAX_NEURONS)
+        and readout.scale.shape == readout.offset.shape == (sizes.get(readout.population),)
+        and readout.scale.size == math.prod(readout.shape)
+        and np.isfinite([readout.scale, readout.offset]).all()
+        and readout.activation in get_args(Activation)
+        and _within(readout.axis, 1, max(1, len(readout.shape))),
+        "the read-out does not match its population",
+    )
+    texts = (network.schedule, network.target, *network.classes, *sizes)
+    _need(all(isinstance(text, str) for text in texts), "a name is not text")
+
+
+def largest_sums(synapses: Linear) -> tuple[Array, Array]:
+    """The sum of each target neuron's positive weights, and that of its negative weights' magnitudes."""
+    ones = np.ones((1, synapses.shape[1]))
+    up, down = (replace(synapses, weight=(sign * synapses.weight).clip(0)).apply(ones)[0] for sign in (1, -1))
+    return up, down
+
+
+def _check_encoder(encoder: Encoder) -> None:
+    _need(
+        len(encoder.shape) > 0
+        and _within((*encoder.shape, encoder.size), 1, MAX_NEURONS)
+        and encoder.low.shape == encoder.high.shape == encoder.gain.shape == (max(1, encoder.low.size),)
+        and encoder.size % encoder.low.size == 0
+        and np.isfinite([encoder.low, encoder.high, encoder.gain]).all()
+        and _within(encoder.limit, 1, 2**15 - 1)
+        and _within(encoder.duration, 1, MAX_STEPS),
+        "the encoder is inconsistent",
+    )
+
+
+def _check_population(population: "Population", period: int, limit: int) -> None:
+    name = repr(population.name)
+    _need(len(population.shape) > 0 and _within(population.shape, 1, MAX_NEURONS), f"{name} has no valid shape")
+    _need(population.size <= MAX_NEURONS, f"{name} has more than {MAX_NEURONS:,} neurons")
+    _need(
+        _within(population.start, 0, MAX_PERIOD) and _within(population.duration, 1, period),
+        f"{name} must start on step 0 or later, and run for at most one period",
+    )
+    _need(_within(population.decays, 0, FULL_DECAY), f"{name} has a bad decay")
+    _need(_within(population.threshold, 0, limit), f"the threshold of {name} is not an integer from 0 to {limit}")
+    for values in (population.bias, population.initial, population.drive, population.subtract):
+        _need(values.size in (1, population.shape[0], population.size), f"{name} has the wrong number of parameters")
+        _need(_within(values, -limit, limit), f"{name} has a parameter that is not an integer within ±{limit}")
+    if population.window is not None:
+        opens, closes = population.window
+        _need(
+            _within(opens, population.start, population.stop) and _within(closes, opens, population.stop),
+            f"the window of {name} lies outside its steps",
+        )
+
+
+def _check_projection(projection: "Projection", shape: tuple[int, int], encoder: Encoder) -> None:
+    name, synapses = f"the projection from {projection.source!r} to {projection.target!r}", projection.synapses
+    _need(_consistent(synapses) and synapses.shape == shape, f"{name} has the wrong shape")
+    _need(_within(synapses.weight, -MAX_WEIGHT, MAX_WEIGHT), f"{name} needs integer weights within ±{MAX_WEIGHT}")
+    _need(_within(projection.delay, 1, MAX_PERIOD), f"{name} needs a delay of at least 1")
+    if projection.source == projection.target:
+        _need(is_diagonal(synapses) and projection.delay == 1, f"{name} must join each neuron to itself, with delay 1")
+    graded = projection.source == INPUT
+    _need(_within(projection.exponent, -16 if graded else 0, 15), f"{name} has an exponent out of range")
+    if graded:
+        _need(np.add(*largest_sums(synapses)).max() * encoder.limit < 2**31, f"{name} could overflow 32 bits")
+
+
+def _consistent(synapses: Linear) -> bool:
+    match synapses:
+        case Conv(weight, source, target, stride, padding, dilation):
+            return (
+                [weight.ndim, *map(len, (source, target, stride, padding, dilation))] == [4, 3, 3, 2, 2, 2]
+                and _within((*weight.shape, *source, *target, *stride, *dilation), 1, MAX_NEURONS)
+                and _within(padding, -MAX_NEURONS, MAX_NEURONS)
+                and source[0] % weight.shape[1] == 0
+                and len(weight) == target[0]
+                and len(weight) % synapses.groups == 0
+            )
+        case Dense(weight):
+            return weight.ndim == 2
+        case Sparse(weight, rows, columns, shape):
+            return (
+                weight.shape == rows.shape == columns.shape == (weight.size,)
+                and _within(shape, 1, MAX_NEURONS)
+                and _within(rows, 0, shape[0] - 1)
+                and _within(columns, 0, shape[1] - 1)
+                and bool(np.diff(np.sort(rows.astype(np.int64) * shape[1] + columns)).all())
+            )
+
+
+def _within(values: Any, low: int, high: int) -> bool:
+    """Whether all are integers from `low` to `high`."""
+    array = np.asarray(values)
+    return not array.size or bool(array.dtype.kind == "i" and low <= array.min() and array.max() <= high)
+
+
+def _need(holds: Any, fault: str) -> None:
+    if not holds:
+        raise NeuroDNNError(f"The network is not valid: {fault}.")

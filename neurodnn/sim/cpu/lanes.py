@@ -1,0 +1,179 @@
+"""Portable SIMD for numba: Python operators on `Lanes` write LLVM vector instructions.
+
+numba has no vector types, and its auto-vectoriser cannot keep a tile of sums in registers. A function under `@emitted`
+runs once, at compile time: its Python loops unroll, and `loop` and `when` write real ones. LLVM maps the vectors to
+whatever the machine has.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partialmethod
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic
+
+I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+F64 = ir.DoubleType()
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """A vector or a scalar. Python numbers and scalars mix with vectors, as in NumPy."""
+
+    builder: Any
+    value: Any
+
+    @property
+    def count(self) -> int | None:
+        return getattr(self.value.type, "count", None)
+
+    @property
+    def element(self) -> Any:
+        return getattr(self.value.type, "element", self.value.type)
+
+    def to(self, element: Any) -> "Lanes":
+        """Convert each lane. Booleans and bytes count as unsigned, and floats round toward zero."""
+        if element == self.element:
+            return self
+        if F64 in (element, self.element):
+            convert = self.builder.sitofp if element == F64 else self.builder.fptosi
+        elif element.width < self.element.width:
+            convert = self.builder.trunc
+        else:
+            convert = self.builder.zext if self.element.width <= 8 else self.builder.sext
+        return Lanes(self.builder, convert(self.value, _vector(element, self.count)))
+
+    def view(self, element: Any, count: int | None = None) -> "Lanes":
+        return Lanes(self.builder, self.builder.bitcast(self.value, _vector(element, count)))
+
+    def bits(self) -> "Lanes":
+        """Pack boolean lanes into an integer, the first lane lowest."""
+        return Lanes(self.builder, self.builder.zext(self.view(ir.IntType(self.count)).value, I64))
+
+    def pick(self, lanes: Any) -> "Lanes":
+        """A vector of the given lanes of this one."""
+        order = list(lanes)
+        mask = ir.Constant(ir.VectorType(I32, len(order)), order)
+        return Lanes(self.builder, self.builder.shuffle_vector(self.value, self.value, mask))
+
+    def spread(self, count: int | None) -> "Lanes":
+        if self.count == count:
+            return self
+        single = self.builder.insert_element(ir.Constant(ir.VectorType(self.element, 1), None), self.value, I32(0))
+        return Lanes(self.builder, single).pick([0] * (count or 1))
+
+    def where(self, condition: "Lanes", otherwise: Any) -> "Lanes":
+        return Lanes(self.builder, self.builder.select(condition.value, self.value, self._like(otherwise)))
+
+    def clip(self, low: Any = None, high: Any = None) -> "Lanes":
+        raised = self if low is None else self.where(self > low, low)
+        return raised if high is None else raised.where(raised <= high, high)
+
+    def _like(self, other: Any) -> Any:
+        lanes = other if isinstance(other, Lanes) else Lanes(self.builder, self.element(other))
+        return lanes.to(self.element).spread(self.count).value
+
+    def _operate(self, name: str, other: Any) -> "Lanes":
+        operation = getattr(self.builder, f"f{name}" if self.element == F64 else name)
+        return Lanes(self.builder, operation(self.value, self._like(other)))
+
+    def _compare(self, relation: str, other: Any) -> "Lanes":
+        return Lanes(self.builder, self.builder.icmp_signed(relation, self.value, self._like(other)))
+
+    def __mul__(self, other: Any) -> "Lanes":
+        if isinstance(other, Lanes) and other.element == ir.IntType(1):
+            return self.where(other, 0)
+        return self._operate("mul", other)
+
+    def __rsub__(self, other: Any) -> "Lanes":
+        return self * -1 + other
+
+    __add__: Any = partialmethod(_operate, "add")
+    __radd__ = __add__
+    __sub__: Any = partialmethod(_operate, "sub")
+    __and__: Any = partialmethod(_operate, "and_")
+    __lshift__: Any = partialmethod(_operate, "shl")
+    __rshift__: Any = partialmethod(_operate, "ashr")
+    __gt__: Any = partialmethod(_compare, ">")
+    __le__: Any = partialmethod(_compare, "<=")
+
+
+@dataclass(frozen=True)
+class Memory:
+    """The elements of a C-contiguous array, by flat index and without bounds checks."""
+
+    builder: Any
+    pointer: Any
+    element: Any
+
+    def __add__(self, index: Any) -> "Memory":
+        offset = index.to(I64).value if isinstance(index, Lanes) else I64(index)
+        return Memory(self.builder, self.builder.gep(self.pointer, [offset]), self.element)
+
+    def view(self, element: Any) -> "Memory":
+        return Memory(self.builder, self.builder.bitcast(self.pointer, element.as_pointer()), element)
+
+    def load(self, index: Any = 0, count: int | None = None) -> Lanes:
+        pointer = (self + index).view(_vector(self.element, count)).pointer
+        return Lanes(self.builder, self.builder.load(pointer, align=1))
+
+    def store(self, index: Any, lanes: Lanes) -> None:
+        value = lanes.to(self.element).value
+        self.builder.store(value, (self + index).view(value.type).pointer, align=1)
+
+
+class Variable:
+    """A vector that a loop carries. LLVM keeps it in registers."""
+
+    def __init__(self, initial: Lanes) -> None:
+        self._builder = initial.builder
+        self._slot = cgutils.alloca_once_value(initial.builder, initial.value)
+
+    def get(self) -> Lanes:
+        return Lanes(self._builder, self._builder.load(self._slot))
+
+    def set(self, lanes: Lanes) -> None:
+        self._builder.store(lanes.value, self._slot)
+
+
+def zeros(near: Lanes | Memory, element: Any, count: int) -> Lanes:
+    return Lanes(near.builder, ir.Constant(ir.VectorType(element, count), None))
+
+
+@contextmanager
+def loop(first: Lanes | int, stop: Lanes) -> Iterator[Lanes]:
+    start = first.to(I64).value if isinstance(first, Lanes) else I64(first)
+    with cgutils.for_range(stop.builder, stop.to(I64).value, start=start) as counter:
+        yield Lanes(stop.builder, counter.index)
+
+
+def when(condition: Lanes) -> Any:
+    return condition.builder.if_then(condition.value)
+
+
+def branches(condition: Lanes) -> Any:
+    """A context that yields two more: the code for when `condition` holds, and for when it does not."""
+    return condition.builder.if_else(condition.value)
+
+
+def emitted(write: Callable[..., None]) -> Any:
+    """Make `write` callable from numba with one tuple of arguments, arrays as Memory and integers as 64-bit Lanes."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        def wrap(kind: Any, value: Any) -> Memory | Lanes:
+            if not isinstance(kind, types.Array):
+                return Lanes(builder, value).to(I64)
+            data = context.make_array(kind)(context, builder, value).data
+            return Memory(builder, data, context.get_data_type(kind.dtype))
+
+        write(*map(wrap, signature.args[0], cgutils.unpack_tuple(builder, values[0])))
+        return context.get_dummy_value()
+
+    return intrinsic(lambda typing, arguments: (types.void(arguments), generate))
+
+
+def _vector(element: Any, count: int | None) -> Any:
+    return element if count is None else ir.VectorType(element, count)

@@ -1,0 +1,77 @@
+"""The kernels' memory order: pixel by pixel, with channels padded to whole vectors."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from neurodnn.ir.linear import Array, Conv, Dense, Grid, Linear, Shape, grid
+
+
+def round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Neurons as `[pixels, channels]`, the channels padded to a multiple of `width`."""
+
+    grid: Grid
+    width: int
+
+    @staticmethod
+    def of(shape: Shape, width: int) -> "Layout":
+        return Layout(grid(shape), width)
+
+    @property
+    def pixels(self) -> int:
+        return self.grid[1] * self.grid[2]
+
+    @property
+    def channels(self) -> int:
+        return round_up(self.grid[0], self.width)
+
+    @property
+    def blocks(self) -> int:
+        return self.channels // self.width
+
+    def pack(self, flat: Array, dtype: type = np.int32) -> Array:
+        """`[..., size]` to `[..., pixels, channels]`."""
+        packed: Array = np.zeros((*flat.shape[:-1], self.pixels, self.channels), dtype)
+        packed[..., : self.grid[0]] = flat.reshape(*flat.shape[:-1], self.grid[0], self.pixels).swapaxes(-1, -2)
+        return packed
+
+    def unpack(self, packed: Array) -> Array:
+        """`[..., pixels or more, channels]` to `[..., size]`."""
+        kept = packed[..., : self.pixels, : self.grid[0]]
+        return kept.swapaxes(-1, -2).reshape(*packed.shape[:-2], self.pixels * self.grid[0])
+
+
+def as_conv(synapses: Linear, source: Grid, target: Grid) -> Conv | None:
+    """The synapses as a convolution between these grids, if they are one. A dense layer's kernel is its whole input."""
+    if isinstance(synapses, Dense) and target[1:] == (1, 1):
+        return Conv(synapses.weight.reshape(target[0], *source), source, target)
+    if isinstance(synapses, Conv) and (synapses.source, synapses.target) == (source, target):
+        return synapses
+    return None
+
+
+@dataclass(frozen=True)
+class Chunks:
+    """A convolution cut into pieces of `depth` source channels by `width` target channels, all-zero ones left out.
+
+    Piece `i` has `weight[i, depth, width]` and reads `tap[i]` from `channel[i]` on. Those from `bounds[b]` to
+    `bounds[b + 1]` feed block `b` of the target's channels.
+    """
+
+    weight: Array
+    tap: Array
+    channel: Array
+    bounds: Array
+
+    @staticmethod
+    def of(conv: Conv, depth: int, width: int) -> "Chunks":
+        full = conv.regrouped(1).astype(np.int16).reshape(conv.target[0], conv.source[0], -1)
+        full = np.pad(full, [(0, -len(full) % width), (0, -full.shape[1] % depth), (0, 0)])
+        pieces = full.reshape(len(full) // width, width, -1, depth, full.shape[2]).transpose(0, 4, 2, 3, 1)
+        block, tap, chunk = np.nonzero(pieces.any((3, 4)))
+        return Chunks(pieces[block, tap, chunk], tap, chunk * depth, np.searchsorted(block, np.arange(len(pieces) + 1)))
