@@ -48,6 +48,25 @@ def train(
         figures.update(trained.figures, folder=str(output))
 
 
+def search(
+    recipe: RecipeFile = None,
+    output: Folder = Path("runs/search"),
+    data: DataPath = None,
+    model: Source = None,
+    weights: Weights = None,
+    epochs: Epochs = None,
+    trials: Annotated[int | None, typer.Option("--trials", help="Trials in all, over every worker.")] = None,
+    changes: Changes = None,
+    as_json: Json = False,
+) -> None:
+    """Search for good recipe values. The same command resumes the study, or joins it as another worker."""
+    with working(as_json) as figures:
+        chosen = chosen_recipe(recipe, _options(data, model, weights, epochs) | {"search.trials": trials}, changes)
+        from neurodnn.pipeline.search import search_recipe
+
+        figures.update(search_recipe(chosen, output))
+
+
 def chosen_recipe(path: Path | None, options: dict[str, Any], changes: list[str] | None) -> "Recipe":
     """The recipe at `path`, changed by the options that were given (under their dotted keys) and by --set."""
     from neurodnn.pipeline.recipe import amend, read_recipe

@@ -1,12 +1,13 @@
 """Recipes: one TOML file that says what to train, on what, and how to convert it."""
 
+import os
 import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import PositiveInt, field_validator, model_validator
+from pydantic import Field, PositiveInt, field_validator, model_validator
 
 from neurodnn.errors import NeuroDNNError
 from neurodnn.files import PathLike
@@ -50,7 +51,7 @@ class Search(Table):
 
 
 class Recipe(Table):
-    data: str = "digits"
+    data: Annotated[str, Field(min_length=1)] = "digits"
     model: Model = Model()
     train: Training = Training()
     convert: Conversion = Conversion()
@@ -92,7 +93,7 @@ def split_spec(spec: str) -> tuple[str, str]:
 
 def _anchored(recipe: Recipe, folder: Path) -> Recipe:
     def anchor(path: str) -> str:
-        return str((folder / Path(path).expanduser()).resolve())
+        return os.path.abspath(folder / os.path.expanduser(path))  # noqa: PTH100, PTH111 (pathlib raises on odd names)
 
     model, convert = recipe.model, recipe.convert
     if model.source:

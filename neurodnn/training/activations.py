@@ -36,11 +36,14 @@ class Maxout(nn.Module):
 
 
 class Intercepting(TorchFunctionMode):
-    """Inside this block, `handle(name, function, x)` computes each activation: module, function or tensor method."""
+    """Inside this block, `handle(name, function, x)` computes each activation: module, function or tensor method.
 
-    def __init__(self, handle: Callable[[str, Function, Tensor], Tensor]) -> None:
+    The first `relus` of them are plain ReLU instead, with none of the copies that would show in a trace.
+    """
+
+    def __init__(self, handle: Callable[[str, Function, Tensor], Tensor], relus: int = 0) -> None:
         super().__init__()
-        self.handle = handle
+        self.handle, self.relus = handle, relus
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -49,7 +52,11 @@ class Intercepting(TorchFunctionMode):
         if spelling.rstrip("_") not in ACTIVATIONS:
             return func(*args, **options)
         x = args[0] if args else options.pop("input")
-        if spelling.endswith("_") or options.get("inplace"):
+        in_place = spelling.endswith("_") or options.get("inplace")
+        if self.relus:
+            self.relus -= 1
+            return x.relu_() if in_place else x.relu()
+        if in_place:
             result = self.handle(spelling.rstrip("_"), lambda z: func(z.clone(), *args[1:], **options), x.clone())
             return x.copy_(result)
         return self.handle(spelling, lambda z: func(z, *args[1:], **options), x)

@@ -11,7 +11,7 @@ from neurodnn.errors import NeuroDNNError
 from neurodnn.training.activations import Maxout
 from neurodnn.training.settings import Architecture
 
-_WIDTHS = {"mlp": 128, "vgg": 16, "resnet": 16}
+_WIDTHS = {"mlp": 128, "vgg": 32, "resnet": 16}
 _ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
     "relu": nn.ReLU,
     "leaky_relu": partial(nn.LeakyReLU, 0.1),

@@ -1,5 +1,7 @@
 """Small read-outs on hidden layers, for deep supervision and supervised pre-training."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
@@ -7,14 +9,13 @@ from neurodnn.errors import NeuroDNNError
 from neurodnn.training.probe import features
 
 _POOLED_SIDE = 2
+_POOLS: tuple[Callable[..., nn.Module], ...] = nn.Identity, nn.AvgPool1d, nn.AvgPool2d, nn.AvgPool3d
 
 
 def make_head(activations: Tensor, outputs: int) -> nn.Module:
     """A linear read-out for activations of this shape, after pooling any positions down to a few."""
-    pool: nn.Module = nn.Identity()
     window = [max(1, side // _POOLED_SIDE) for side in activations.shape[2:]]
-    if window:
-        pool = (nn.AvgPool1d, nn.AvgPool2d, nn.AvgPool3d)[len(window) - 1](tuple(window))
+    pool = _POOLS[len(window)](window)
     return nn.Sequential(pool, nn.Flatten(), nn.Linear(pool(activations)[0].numel(), outputs)).to(activations.device)
 
 

@@ -8,11 +8,11 @@ from torch import Tensor, nn
 
 from neurodnn.training.activations import Function, Intercepting
 from neurodnn.training.probe import Layer, layers, output_of, watching
-from neurodnn.training.settings import Initialiser
+from neurodnn.training.settings import INITIAL_SCALE, Initialiser
 
 
 @torch.no_grad()
-def initialise(model: nn.Module, method: Initialiser, x: Tensor, scale: float) -> None:
+def initialise(model: nn.Module, method: Initialiser, x: Tensor, scale: float = INITIAL_SCALE) -> None:
     """Draw new weights for the linear and convolutional layers in place, and zero their biases.
 
     `x` is a batch of inputs. `scale` is the uniform method's bound and the Gaussian's standard deviation.

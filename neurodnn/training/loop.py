@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NoReturn
 
 import numpy as np
 import torch
@@ -113,6 +114,7 @@ class _Run:
             self.origin = origin_of(models, settings, found.digest)
             if self.fabric.is_global_zero:
                 claim_folder(folder, (CHECKPOINT, LOG, CURVES))
+            self.fabric.barrier()
             if (folder / CHECKPOINT).exists():
                 self.state.restore(folder / CHECKPOINT, self.origin)
         self.saved_at = time.monotonic()
@@ -132,7 +134,8 @@ class _Run:
             stride = range(first, min(first + _STRIDE, self.batches))
             losses = [self._step(batches[batch][rank::ranks], seeds[batch]) for batch in stride]
             total, loss = summed(self.fabric, torch.stack(losses).sum(0)).tolist()
-            self._require_finite(total, "loss")
+            if not math.isfinite(total):
+                self._stop_diverged("the loss")
             position.loss_sum += loss / ranks
             advance(len(stride))
             if stride.stop < self.batches and time.monotonic() - self.saved_at >= self.settings.checkpoint_seconds:
@@ -145,7 +148,8 @@ class _Run:
         share_buffers(self.fabric, self.model)
         if self.validation:
             score = evaluate(self.model, self.validation, self.task, self.fabric, self.layout)
-        self._require_finite(score.loss if score else 0.0, "validation loss")
+        if self._broken_parameter() or (score and not math.isfinite(score.loss)):
+            self._stop_diverged("the validation loss")
         epoch, loss = position.step // self.batches, position.loss_sum / self.batches
         validated = (score.loss, score.accuracy) if score else (None, None)
         position.history.append(Epoch(epoch, position.learning_rate, loss, *validated))
@@ -190,15 +194,16 @@ class _Run:
         for module in self.annealed:
             module.anneal(step / self.steps)
 
-    def _require_finite(self, loss: float, name: str) -> None:
-        broken = next((key for key, p in self.model.named_parameters() if not p.isfinite().all()), None)
-        if broken or not math.isfinite(loss):
-            cause = f"{broken} is" if broken else f"the {name} is"
-            raise NeuroDNNError(
-                f"Training diverged by step {self.state.position.step}: {cause} not finite. Lower `learning_rate` "
-                f"from {learning_rate(self.settings):g}, set `normalise`, or check the model for a division by zero "
-                "or the logarithm of zero."
-            )
+    def _stop_diverged(self, loss: str) -> NoReturn:
+        broken = self._broken_parameter()
+        raise NeuroDNNError(
+            f"Training diverged by step {self.state.position.step}: {broken or loss} is not finite. Lower "
+            f"`learning_rate` from {learning_rate(self.settings):g}, set `normalise`, or check the model for a "
+            "division by zero or the logarithm of zero."
+        )
+
+    def _broken_parameter(self) -> str | None:
+        return next((name for name, p in self.model.named_parameters() if not p.isfinite().all()), None)
 
     def _save(self) -> None:
         if self.folder and self.fabric.is_global_zero:

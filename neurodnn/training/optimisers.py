@@ -34,14 +34,17 @@ def make_optimiser(model: nn.Module, settings: Training) -> optim.Optimizer:
     groups = [{"params": penalised, "weight_decay": settings.l2}, {"params": others, "weight_decay": 0.0}]
 
     betas = settings.beta1, 0.999 if settings.beta2 is None else settings.beta2
+    # The fused kernel reads weights and moments in one order, and checkpoints hold the moments dense.
+    fused = all(p.is_contiguous() and p.is_floating_point() for p in penalised + others)
+    adam: dict[str, Any] = {"betas": betas, "fused": fused} | _given(eps=settings.epsilon)
     choices: dict[str, partial[Any]] = {
         "sgd": partial(optim.SGD),
         "momentum": partial(optim.SGD, momentum=settings.momentum),
         "nesterov": partial(optim.SGD, momentum=settings.momentum, nesterov=True),
         "rmsprop": partial(optim.RMSprop, **_given(alpha=settings.beta2, eps=settings.epsilon)),
         "adadelta": partial(optim.Adadelta, **_given(rho=settings.beta2, eps=settings.epsilon)),
-        "adam": partial(optim.Adam, betas=betas, **_given(eps=settings.epsilon)),
-        "adamw": partial(optim.AdamW, betas=betas, **_given(eps=settings.epsilon)),
+        "adam": partial(optim.Adam, **adam),
+        "adamw": partial(optim.AdamW, **adam),
     }
     optimiser: optim.Optimizer = choices[settings.optimiser](groups, lr=learning_rate(settings))
     return optimiser

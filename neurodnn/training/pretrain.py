@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from neurodnn.data.split import Data, Split
+from neurodnn.training.activations import Function, Intercepting
 from neurodnn.training.heads import make_head
 from neurodnn.training.loop import fit
 from neurodnn.training.probe import features, output_of, watching
@@ -16,9 +17,26 @@ from neurodnn.training.samples import survey
 from neurodnn.training.settings import Training
 from neurodnn.training.tasks import find_task
 
+_CODE_NOISE = 0.2
+
 
 class _ReachedError(Exception):
     """Ends a forward pass early."""
+
+
+class _Code(nn.Module):
+    """What a decoder reads: activations about their batch's mean, and noisy while training.
+
+    Without noise, sigmoid and tanh units rebuild their input from ever smaller swings, and the signal fades with depth.
+    Unbounded units get none, since they would only grow to drown it.
+    """
+
+    def __init__(self, noise: float) -> None:
+        super().__init__()
+        self.noise = noise
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x - x.mean(0) + torch.randn_like(x) * (self.noise if self.training else 0)
 
 
 class _Stage(nn.Module):
@@ -61,11 +79,18 @@ def pretrain(model: nn.Module, data: Data, settings: Training, x: Tensor, folder
         data = Data(Split(len(data.train), lambda indices: (fetch(indices)[0], np.zeros(len(indices), np.float32))))
 
     trainable = [p for p in model.parameters() if p.requires_grad]
-    with torch.no_grad():
+    called = set()
+
+    def note(name: str, function: Function, z: Tensor) -> Tensor:
+        called.add(name)
+        return function(z)
+
+    with torch.no_grad(), Intercepting(note):
         stages = list(pairwise(features(model, x).items()))
+    code = _Code(_CODE_NOISE if called and called <= {"sigmoid", "tanh"} else 0)
     try:
         for number, ((start, before), (end, after)) in enumerate(stages, 1):
-            head = make_head(after, task.outputs) if supervised else _decoder(after, before)
+            head = make_head(after, task.outputs) if supervised else nn.Sequential(code, _decoder(after, before))
             stage = _Stage(model, None if supervised else start, end, head)
             place = folder and folder / f"layer-{number}"
             fit(stage, data, settings, folder=place, description=f"Pre-training layer {number}")

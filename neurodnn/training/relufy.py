@@ -26,13 +26,11 @@ class Relufied(nn.Module):
         calls = count()
 
         def blend(name: str, function: Function, z: Tensor) -> Tensor:
-            if next(calls) >= self.hidden:
+            if self.share == 1 or next(calls) >= self.hidden or name == "relu":
                 return function(z)
-            if self.share == 1 or name == "relu":
-                return z.relu()
             return (1 - self.share) * function(z) + self.share * z.relu()
 
-        with Intercepting(blend):
+        with Intercepting(blend, relus=self.hidden if self.share == 1 else 0):
             output: Tensor = self.model(x)
         return output
 
@@ -57,9 +55,8 @@ def with_relu(model: nn.Module, x: Tensor) -> nn.Module:
     _, modules = _hidden_activations(model, x)
     for name, module in reversed(list(model.named_modules(remove_duplicate=False))):
         if name and module in modules:
-            model.set_submodule(
-                name, nn.Sequential(module.first, nn.ReLU()) if isinstance(module, Maxout) else nn.ReLU()
-            )
+            relu = nn.ReLU(getattr(module, "inplace", False))
+            model.set_submodule(name, nn.Sequential(module.first, relu) if isinstance(module, Maxout) else relu)
     names, _ = _hidden_activations(model, x)
     return (model if set(names) <= {"relu"} else Relufied(model, len(names))).eval()
 

@@ -11,6 +11,8 @@ Activation = Literal["relu", "leaky_relu", "prelu", "rrelu", "elu", "maxout", "s
 Initialiser = Literal["uniform", "gaussian", "xavier", "msra", "lsuv"]
 Loss = Literal["cross_entropy", "log_loss", "rmse"]
 
+INITIAL_SCALE = 0.05
+
 
 class Architecture(Table):
     """A model for the builders. `depth` counts hidden layers (mlp), or each stage's convolutions or blocks."""
@@ -61,7 +63,7 @@ class Training(Table):
     # These change the model, so `teach` applies them once and `fit` ignores them.
     normalise: bool = False
     initialise: Initialiser | None = None
-    initial_scale: PositiveFloat = 0.05
+    initial_scale: PositiveFloat = INITIAL_SCALE
     pretrain: Literal["supervised", "autoencoder"] | None = None
     pretrain_epochs: PositiveInt = 2
     auxiliary: tuple[NonNegativeFloat, ...] = ()
