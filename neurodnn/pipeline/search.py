@@ -20,7 +20,6 @@ from neurodnn.pipeline.space import Choice, Range, read_space
 from neurodnn.pipeline.study import TABLE, TRIALS, open_study, take_trials, trial_folder
 from neurodnn.pipeline.train import fit_recipe
 from neurodnn.training.checkpoints import PLACEMENT
-from neurodnn.training.evaluate import score_outputs
 from neurodnn.training.samples import survey, validation_cut
 
 _NARROWING = 0.5
@@ -77,7 +76,9 @@ def _objectives(recipe: Recipe, data: Data, folder: Path) -> tuple[float, float]
         return score.error, score.loss
     network = convert(result.model, learn, steps=recipe.convert.steps, target=recipe.convert.target)
     spiking = simulate(network, validation)
-    return score_outputs(spiking.output, survey(validation).labels, result.task).error, spiking.synops
+    error = spiking.rmse if spiking.accuracy is None else 1 - spiking.accuracy
+    assert error is not None
+    return error, spiking.synops
 
 
 def _leaders(study: optuna.Study, search: Search) -> list[FrozenTrial]:

@@ -1,13 +1,11 @@
 """Scoring a model on a split, with the batches shared among the ranks."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 from lightning_fabric import Fabric
-from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import nn
 
 from neurodnn.data.split import Split
 from neurodnn.training.probe import device_of, output_of
@@ -48,21 +46,8 @@ def evaluate(
     for first in range(rank * size, len(split), ranks * size):
         x, y = split.read(np.arange(first, min(first + size, len(split))))
         assert y is not None
-        totals += _totals(output_of(model, torch.as_tensor(x).to(device, memory_format=layout)), y, task)
-    return _score((summed(fabric, totals) if fabric else totals) / len(split), task)
-
-
-def score_outputs(outputs: NDArray[Any], labels: NDArray[Any], task: Task) -> Score:
-    """Score outputs that came from elsewhere, such as the model's spiking form."""
-    return _score(_totals(torch.tensor(outputs), labels, task) / len(labels), task)
-
-
-def _totals(output: Tensor, labels: NDArray[Any], task: Task) -> Tensor:
-    logits = task.logits(output)
-    error = task.error(logits, task.targets(labels, logits.device)).double() * len(labels)
-    return torch.stack([error, task.correct(logits, labels)])
-
-
-def _score(means: Tensor, task: Task) -> Score:
-    error, accuracy = means
+        logits = task.logits(output_of(model, torch.as_tensor(x).to(device, memory_format=layout)))
+        totals[0] += task.error(logits, task.targets(y, device)).double() * len(x)
+        totals[1] += task.correct(logits, y)
+    error, accuracy = (summed(fabric, totals) if fabric else totals) / len(split)
     return Score(task.from_error(error).item(), None if task.loss == "rmse" else accuracy.item())
