@@ -15,3 +15,7 @@ class RangeError(NeuroDNNError):
 
 class LavaError(NeuroDNNError):
     """Lava could not be found, installed or run."""
+
+
+class ConversionError(NeuroDNNError):
+    """The spiking network would no longer give the model's answers."""

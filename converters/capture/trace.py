@@ -115,7 +115,9 @@ class _Replay(fx.Interpreter):
 
     def _convert(self, n: fx.Node, name: str, args: Any, kwargs: Any) -> Any:
         schema = n.target._schema.arguments  # type: ignore[union-attr]
-        arguments = {a.name: args[i] if i < len(args) else kwargs.get(a.name, a.default_value) for i, a in enumerate(schema)}
+        arguments = {
+            a.name: args[i] if i < len(args) else kwargs.get(a.name, a.default_value) for i, a in enumerate(schema)
+        }
         results = n.meta["val"]
         several = isinstance(results, tuple | list)
         first = results[0] if several else results

@@ -32,6 +32,8 @@ class Integers(NamedTuple):
     # [channels]: the sum that earns one spike.
     theta: Tensor
     scale: Tensor
+    # [channels]: how many times larger the scale could be within the schedule's ranges.
+    spare: Tensor
     code: Code
 
 
@@ -80,7 +82,9 @@ class QuantisedLayer(nn.Module):
     def __init__(self, layer: Layer, channels: dict[str, int], target: Target, weight_bits: int | None) -> None:
         super().__init__()
         self.layer, self.target, own = layer, target, layer.shape[0]
-        self.levels = target.max_weight // target.mixed_weight_step if weight_bits is None else 2 ** (weight_bits - 1) - 1
+        self.levels = (
+            target.max_weight // target.mixed_weight_step if weight_bits is None else 2 ** (weight_bits - 1) - 1
+        )
         self.terms = [Synapses(term.source, term.map, channels[term.source], own) for term in layer.terms]
         self.synapses = nn.ModuleList(self.terms)
         self.bias = nn.Parameter(torch.zeros(own))
@@ -131,18 +135,21 @@ class QuantisedLayer(nn.Module):
                 scale = torch.minimum(scale, theta / step)
         grain = self.target.mixed_weight_step
         weights = [
-            grain * rounded((value * (scale / (grain * 2.0**exponent))[term.receivers]).clamp(-self.levels, self.levels))
+            grain
+            * rounded((value * (scale / (grain * 2.0**exponent))[term.receivers]).clamp(-self.levels, self.levels))
             for term, value, exponent in zip(self.terms, values, exponents, strict=True)
         ]
         theta = theta + scale * (step - step.detach())
         code = Code(theta / scale, self.offset if self.layer.kind == "relay" else None)
-        return Integers(weights, exponents, bias * scale[:, None, None], theta, scale, code)
+        return Integers(weights, exponents, bias * scale[:, None, None], theta, scale, room / scale, code)
 
     def _allowed(self, term: Synapses, values: Tensor) -> Tensor:
         """The scale at which each channel's weights fill their levels. Few levels are better spent on the bulk."""
         reach = term.by_channel(values.abs(), "amax")
         if self.levels < 127:
-            typical = (term.by_channel(values**2, "sum") / term.by_channel(term.kept.float(), "sum").clamp(min=1)).sqrt()
+            typical = (
+                term.by_channel(values**2, "sum") / term.by_channel(term.kept.float(), "sum").clamp(min=1)
+            ).sqrt()
             reach = torch.minimum(reach, typical * (1.2 + 0.8 * math.log(self.levels)))
         return self.levels * self.target.mixed_weight_step / reach.clamp(min=1e-30)
 

@@ -1,6 +1,5 @@
 """The integer network as a trainable torch module. Calibration initialises it, and `network` reads it off."""
 
-
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -8,9 +7,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from neurodnn.converters.evaluate import project, tensor
+from neurodnn.converters.evaluate import pool, project, tensor
 from neurodnn.converters.quantise.layer import Code, Integers, QuantisedLayer
-from neurodnn.converters.quantise.schedule import Schedule
+from neurodnn.converters.quantise.schedule import HEADROOM, Schedule
 from neurodnn.hardware.target import Target
 from neurodnn.ir.coding import Encoder, Readout
 from neurodnn.ir.graph import Graph, Layer, MaxPool, Node
@@ -45,20 +44,45 @@ class QuantisedModel(nn.Module):
         *_, (_, output, _) = self.run(x)
         return output.reshape(len(x), *self.graph.output_shape)
 
-    def run(self, x: Tensor) -> Iterator[tuple[Node, Tensor, Code]]:
-        """Each node with its activity and what that stands for; the last node with the output's values."""
-        values, codes = {INPUT: self.encode(x)}, {INPUT: self.input_code()}
-        for node in self.graph.nodes:
+    def run(self, x: Tensor) -> Iterator[tuple[Node, Tensor, Integers]]:
+        """Each node with its activity and integers; the last node with the output's values."""
+        values = {INPUT: self.encode(x)}
+        for node, integers in self.walk():
             if isinstance(node, MaxPool):
-                values[node.name], codes[node.name] = self.schedule.pool(node, values[node.source]), codes[node.source]
+                values[node.name] = self.schedule.pool(node, values[node.source])
             else:
-                integers = self.integers(node, codes)
                 sums = self.receive(node, integers, [values[source] for source in node.sources])
-                respond = self.read if node.kind == "linear" else self.schedule.fire
-                values[node.name], codes[node.name] = respond(sums, integers), integers.code
-            yield node, values[node.name], codes[node.name]
+                values[node.name] = (self.read if node.kind == "linear" else self.schedule.fire)(sums, integers)
+            yield node, values[node.name], integers
             for name in self.finished[node.name]:
                 del values[name]
+
+    def counted(self, x: Tensor) -> Tensor:
+        """The output if every layer fired just the count that its whole input earns: rounding without timing."""
+        counts, steps = {INPUT: self.encode(x) * self.schedule.frames}, self.schedule.steps
+        for node, integers in self.walk():
+            sources = [counts[source] for source in node.sources]
+            if isinstance(node, MaxPool):
+                counts[node.name] = pool(node, sources[0][0])[None]
+            else:
+                sums = self.receive(node, integers, sources) + integers.bias
+                counts[node.name] = (sums / integers.theta[:, None, None] + 0.5).floor().clamp(0, steps)
+            for name in self.finished[node.name]:
+                del counts[name]
+        return (sums[0] / integers.scale[:, None, None]).reshape(len(x), *self.graph.output_shape)
+
+    def walk(self) -> Iterator[tuple[Node, Integers]]:
+        """Each node with its integers. A max-pool has its source's."""
+        known: dict[str, Integers] = {}
+        for node in self.graph.nodes:
+            codes = {source: known[source].code if source in known else self.input_code() for source in node.sources}
+            known[node.name] = known[node.source] if isinstance(node, MaxPool) else self.integers(node, codes)
+            yield node, known[node.name]
+
+    @torch.no_grad()
+    def headroom(self) -> float:
+        """How many times the largest calibrated sums could grow before any lowered neuron left its range."""
+        return HEADROOM * min(integers.spare.min().item() for _, integers in self.walk())
 
     def encode(self, x: Tensor) -> Tensor:
         """The encoder's codes, as one frame that stands for all."""
@@ -98,13 +122,12 @@ class QuantisedModel(nn.Module):
     @torch.no_grad()
     def network(self) -> Network:
         schedule, graph = self.schedule, self.graph
-        populations, projections, codes = [], [], {INPUT: self.input_code()}
-        for node in graph.nodes:
+        populations, projections = [], []
+        for node, integers in self.walk():
             if isinstance(node, MaxPool):
-                parts, codes[node.name] = schedule.build_pool(node), codes[node.source]
+                parts = schedule.build_pool(node)
             else:
-                integers = self.integers(node, codes)
-                parts, codes[node.name] = schedule.build_layer(self.layers[node.name], integers), integers.code
+                parts = schedule.build_layer(self.layers[node.name], integers)
             populations += parts[0]
             projections += parts[1]
         scale, offset = (values.expand(grid(node.shape)).flatten().cpu().numpy() for values in self._reading(integers))

@@ -24,7 +24,9 @@ class Schedule(Protocol):
     # The frames that the read-out skips.
     settling: int
 
-    def running_sums(self, layer: Layer, sources: list[Tensor], send: Callable[[int, Tensor], Tensor]) -> Iterator[Tensor]:
+    def running_sums(
+        self, layer: Layer, sources: list[Tensor], send: Callable[[int, Tensor], Tensor]
+    ) -> Iterator[Tensor]:
         """The layer's sum so far, at the moments that decide its range. `send(term, counts)` projects one term."""
 
     def room(self, layer: QuantisedLayer, step: Tensor, bias: Tensor) -> Tensor:

@@ -35,7 +35,9 @@ class Staged:
             spans.append(max(window.stop, opens + 1) - start + (bool(window) and opens > start))
         self.period = target.period(max(spans))
 
-    def running_sums(self, layer: Layer, sources: list[Tensor], send: Callable[[int, Tensor], Tensor]) -> Iterator[Tensor]:
+    def running_sums(
+        self, layer: Layer, sources: list[Tensor], send: Callable[[int, Tensor], Tensor]
+    ) -> Iterator[Tensor]:
         windows = [self._windows[source] for source in layer.sources]
         moments = {window.stop - len(window) * quarters // 4 for window in windows for quarters in (0, 1, 2)}
         whole = [send(term, counts[0]) for term, counts in enumerate(sources)]

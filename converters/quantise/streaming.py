@@ -33,7 +33,9 @@ class Streaming:
             for part in self._trees.get(node.name, [node]):
                 self._starts[part.name] = 1 + max(self._starts[source] for source in part.sources)
 
-    def running_sums(self, layer: Layer, sources: list[Tensor], send: Callable[[int, Tensor], Tensor]) -> Iterator[Tensor]:
+    def running_sums(
+        self, layer: Layer, sources: list[Tensor], send: Callable[[int, Tensor], Tensor]
+    ) -> Iterator[Tensor]:
         parts = [send(term, spikes.sum(0) * (self.frames / len(spikes))) for term, spikes in enumerate(sources)]
         yield sum(parts[1:], parts[0])
 
@@ -62,7 +64,9 @@ class Streaming:
                 project(term.map, tensor(term.map.weight).to(one), spikes[term.source].flatten(0, 1), part.shape)
                 for term in part.terms
             ]
-            spikes[part.name] = _Fire.apply(sum(sums[1:], sums[0]).unflatten(0, (self.steps, -1)), one, one / 2, self.steps)
+            spikes[part.name] = _Fire.apply(
+                sum(sums[1:], sums[0]).unflatten(0, (self.steps, -1)), one, one / 2, self.steps
+            )
         return spikes[node.name]
 
     def build_layer(self, layer: QuantisedLayer, integers: Integers) -> Parts:

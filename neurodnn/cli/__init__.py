@@ -2,6 +2,9 @@
 
 import typer
 
+from neurodnn.cli.deploying import convert, export, setup_lava, simulate, verify
+from neurodnn.cli.training import run, search, train
+
 app = typer.Typer(
     help="Train, convert, simulate and export integer spiking networks.",
     no_args_is_help=True,
@@ -9,6 +12,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+for verb in (run, train, search, convert, simulate, export, verify, setup_lava):
+    app.command()(verb)
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""The `train` and `search` verbs."""
+"""The verbs that work from a recipe."""
 
 import tomllib
 from pathlib import Path
@@ -23,6 +23,23 @@ Epochs = Annotated[int | None, typer.Option("--epochs", help="Passes over the da
 Changes = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any recipe value, such as train.l2=1e-4.")
 ]
+
+
+def run(
+    recipe: RecipeFile = None,
+    output: Folder = Path("runs/run"),
+    data: DataPath = None,
+    changes: Changes = None,
+    as_json: Json = False,
+) -> None:
+    """Train, convert, simulate and export to Lava. The same command resumes an interrupted run."""
+    with working(as_json) as figures:
+        chosen = chosen_recipe(recipe, {"data": data}, changes)
+        from neurodnn.pipeline.run import run_recipe
+
+        if (results := run_recipe(chosen, output)) is None:
+            raise typer.Exit
+        figures.update(results)
 
 
 def train(

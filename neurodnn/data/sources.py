@@ -1,8 +1,12 @@
 """One way to read whatever a caller passes as data: arrays, pairs, paths, Datasets and DataLoaders."""
 
+import bisect
+import hashlib
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import islice
+from operator import itemgetter
 from typing import Any, Literal
 
 import numpy as np
@@ -14,6 +18,7 @@ from neurodnn.errors import NeuroDNNError
 Part = Literal["train", "test"]
 
 BATCH_VALUES = 1 << 21
+POOL = 8192
 
 
 @dataclass(frozen=True)
@@ -86,6 +91,25 @@ def batches(source: Split | Stream) -> Iterator[Batch]:
             held, values = [], 0
     if held:
         yield _join(held)
+
+
+def calibration_sample(source: Split | Stream, limit: int) -> Batch:
+    """At most `limit` samples, chosen and ordered by their content, so that batch size and order do not matter.
+
+    Past POOL samples, they come from a seeded draw of that many, or from a stream's first ones.
+    """
+    if isinstance(source, Split) and len(source) > POOL:
+        source = source.subset(np.sort(np.random.default_rng(0).choice(len(source), POOL, replace=False)))
+    kept: list[tuple[bytes, Batch]] = []
+    singles = (
+        Batch(x[i : i + 1], None if y is None else y[i : i + 1]) for x, y in batches(source) for i in range(len(x))
+    )
+    for single in islice(singles, POOL):
+        key = hashlib.sha1(single.x.tobytes(), usedforsecurity=False).digest()
+        if len(kept) < limit or key < kept[-1][0]:
+            bisect.insort(kept, (key, Batch(single.x.copy(), single.y)), key=itemgetter(0))
+            del kept[limit:]
+    return _join([single for _, single in kept])
 
 
 def sample(source: Split | Stream, limit: int) -> Batch:

@@ -87,10 +87,12 @@ class Readout:
         for name in ("scale", "offset"):
             object.__setattr__(self, name, frozen(np.asarray(getattr(self, name), np.float64)))
 
+    def scores(self, voltage: Array) -> Array:
+        """Integer `[N, size]` to `[N, *shape]`, before the activation."""
+        return np.asarray(voltage * self.scale + self.offset).reshape(len(voltage), *self.shape)
+
     def decode(self, voltage: Array) -> Array:
-        """Integer `[N, size]` to float32 `[N, *shape]`."""
-        values = (voltage * self.scale + self.offset).reshape(len(voltage), *self.shape)
-        return activate(values, self.activation, self.axis).astype(np.float32)
+        return activate(self.scores(voltage), self.activation, self.axis).astype(np.float32)
 
 
 def activate(values: Array, activation: Activation, axis: int) -> Array:

@@ -3,9 +3,11 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
+from neurodnn.errors import NeuroDNNError
 from neurodnn.files import PathLike
 from neurodnn.ir.coding import Encoder, Readout
 from neurodnn.ir.linear import Array, Linear, Pair, Shape, frozen
@@ -95,7 +97,7 @@ class Network:
     """Populations in feed-forward order, with their projections and the host's encoder and read-out.
 
     `steps` is the largest spike count of an activation, and `period` the number of steps between samples.
-    Each `clock` line fires on the steps [first, stop) of every period. `calibration` holds what conversion measured on the calibration data.
+    Each `clock` line fires on the steps [first, stop) of every period. `ledger` is what conversion measured on the calibration data.
     """
 
     encoder: Encoder
@@ -109,7 +111,7 @@ class Network:
     voltage_bits: int = 24
     clock: tuple[Pair, ...] = ()
     classes: tuple[str, ...] = ()
-    calibration: Mapping[str, float] = field(default_factory=dict)
+    ledger: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         validate(self)
@@ -154,3 +156,9 @@ class Network:
         from neurodnn.ir.storage import save
 
         save(self, path)
+
+
+def as_network(network: object) -> Network:
+    if not isinstance(network, Network):
+        raise NeuroDNNError(f"A {type(network).__name__} is not a spiking network. Get one from `convert` or `load`.")
+    return network

@@ -53,6 +53,7 @@ def validate(network: "Network") -> None:
         and _within(readout.axis, 1, max(1, len(readout.shape))),
         "the read-out does not match its population",
     )
+    _need(isinstance(network.ledger, dict), "the ledger is not a table")
     texts = (network.schedule, network.target, *network.classes, *sizes)
     _need(all(isinstance(text, str) for text in texts), "a name is not text")
 

@@ -86,7 +86,9 @@ def _run_neurons(
     for first, stop, firing in ((0, opens, False), (opens, closes, True), (closes, steps, False)):
         with loop(first, stop) as step:
             arrived = received.load(step * width, width)
-            current, voltage = integrate(u.get(), v.get(), arrived if leakless else arrived + own.get(), bias, decays, limit)
+            current, voltage = integrate(
+                u.get(), v.get(), arrived if leakless else arrived + own.get(), bias, decays, limit
+            )
             own.set(drive)
             if firing:
                 fired, voltage = fire(voltage, threshold)

@@ -1,0 +1,116 @@
+"""`convert`: a trained torch model to an integer spiking network."""
+
+import warnings
+from dataclasses import dataclass, replace
+from numbers import Integral
+from typing import Any, Literal
+
+from torch import nn
+
+from neurodnn.converters.ledger import Fidelity, draw_up, float_scores, spiking_scores
+from neurodnn.converters.prepare import Prepared, prepare
+from neurodnn.converters.quantise.calibrate import SCHEDULES, Calibrator
+from neurodnn.converters.quantise.model import QuantisedModel
+from neurodnn.errors import NeuroDNNError
+from neurodnn.hardware.lower import lower
+from neurodnn.hardware.target import load_target
+from neurodnn.ir.linear import Array
+from neurodnn.ir.network import Network
+from neurodnn.ir.validate import MAX_STEPS
+from neurodnn.progress import task
+
+# steps="auto" takes the fewest of these that keep this share of the float model's answers, within this output error.
+LADDER = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
+MIN_AGREEMENT, MAX_ERROR = 0.98, 0.10
+# A single output may be a quantity rather than a score, and has no answers to compare.
+MAX_SINGLE_OUTPUT_ERROR = 0.05
+
+
+@dataclass(frozen=True)
+class _Trial:
+    model: QuantisedModel
+    network: Network
+    scores: Array
+    # How many times over the tolerance it is.
+    excess: float
+
+
+def convert(
+    model: nn.Module,
+    calibration: Any,
+    steps: int | Literal["auto"] = "auto",
+    schedule: str = "staged",
+    target: str = "loihi2",
+    tune: int = 0,
+    mean: Any = None,
+    std: Any = None,
+) -> Network:
+    """Convert a copy of `model`, using up to 1,024 samples of `calibration` and none of their labels.
+
+    `steps` is the largest spike count of an activation. `tune` is a number of steps of distillation from the float
+    model. With `mean` and `std`, the network takes unstandardised input, and so does this function.
+    """
+    if steps != "auto" and not _is_count(steps, 1, MAX_STEPS):
+        raise NeuroDNNError(f'steps is {steps!r}. Give a whole number from 1 to {MAX_STEPS}, or "auto".')
+    if not _is_count(tune, 0, 10**7):
+        raise NeuroDNNError(f"tune is {tune!r}. Give a number of distillation steps, or 0 for none.")
+    if schedule not in SCHEDULES:
+        raise NeuroDNNError(f"There is no schedule {schedule!r}. Choose from {', '.join(SCHEDULES)}.")
+    chip = load_target(target)
+    prepared = prepare(model, calibration, mean, std)
+    with task("Measuring activations"):
+        calibrator, floats = Calibrator(prepared.graph, prepared.x, schedule, chip), float_scores(prepared)
+    if steps == "auto":
+        trial = _fewest_steps(calibrator, prepared, floats)
+    else:
+        trial = _try(calibrator.calibrated(int(steps)), prepared, floats)
+    if tune:
+        from neurodnn.converters.tune import distil  # Training's libraries are slow to import.
+
+        trial = _try(distil(trial.model, prepared.x, int(tune)), prepared, floats)
+    ledger = draw_up(trial.model, prepared, floats, trial.scores)
+    if steps == "auto" and trial.excess > 1:
+        reached = ledger["stages"]["spiking"]
+        warnings.warn(
+            f"No number of steps met the tolerance. The best, {trial.network.steps}, has {reached['error']:.1%} output "
+            f"error and {reached['agreement']:.1%} of the float model's answers. Try tune=300.",
+            stacklevel=2,
+        )
+    return finished(trial.network, prepared.classes, ledger)
+
+
+def finished(network: Network, classes: tuple[str, ...], ledger: dict[str, Any]) -> Network:
+    """The network with its class names and ledger, once it is known to fit its target."""
+    lower(network)
+    named = len(classes) == max(2, (*network.readout.shape, 1)[0])
+    return replace(network, classes=classes if named else (), ledger=ledger)
+
+
+def _is_count(value: Any, low: int, high: int) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool) and low <= int(value) <= high
+
+
+def _try(model: QuantisedModel, prepared: Prepared, floats: Array) -> _Trial:
+    network = model.network()
+    scores = spiking_scores(network, prepared.x)
+    fidelity = Fidelity.of(scores, floats)
+    limit = MAX_ERROR if floats[0].size > 1 else MAX_SINGLE_OUTPUT_ERROR
+    return _Trial(model, network, scores, max(fidelity.error / limit, (1 - fidelity.agreement) / (1 - MIN_AGREEMENT)))
+
+
+def _fewest_steps(calibrator: Calibrator, prepared: Prepared, floats: Array) -> _Trial:
+    """Error falls about as 1 / steps, which says where to look next, until range limits make it rise again."""
+    untried, steps = list(LADDER), 8
+    best: _Trial | None = None
+    while True:
+        trial = _try(calibrator.calibrated(steps), prepared, floats)
+        if trial.excess <= 1:
+            best, untried = trial, [n for n in untried if n < steps]
+        elif best is None or trial.excess < best.excess or best.excess <= 1:
+            best, untried = best if best and best.excess <= 1 else trial, [n for n in untried if n > steps]
+        else:
+            untried = [n for n in untried if best.network.steps < n < steps]
+        if not untried:
+            return best
+        wanted = steps * min(max(trial.excess, 0.25), 4)
+        steps = next((n for n in untried if n >= wanted), untried[-1])

@@ -1,0 +1,79 @@
+"""Run a script in Lava's interpreter. Lava forks a process for each of its own, and can hang; none may be left."""
+
+import os
+import re
+import select
+import signal
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+
+from neurodnn.errors import LavaError
+from neurodnn.progress import task
+
+# Lava has hung if it takes no step for this long. Building a large process graph takes minutes.
+PATIENCE_SECONDS = 900
+
+# Our end of stdin closes however we exit, and then the script's whole process group goes too.
+_LAUNCH = """
+import os, runpy, signal, sys, threading
+parent = os.dup(0)
+threading.Thread(target=lambda: (os.read(parent, 1), os.killpg(0, signal.SIGTERM)), daemon=True).start()
+del sys.argv[0]
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+_STEP = re.compile(rb"step (\d+) of (\d+)\r")
+# Lava prints a worker's error and then waits for that worker for ever.
+_FAILED = re.compile(rb"Traceback \(most recent call last\)|Encountered Fatal Exception")
+_LAST_WORDS_SECONDS = 2
+
+
+def run_script(python: Path, script: Path, arguments: list[str]) -> None:
+    child = subprocess.Popen(
+        [python, "-I", "-B", "-u", "-c", _LAUNCH, script.resolve(), *arguments],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        start_new_session=True,
+        env=os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
+    )
+    with child:
+        try:
+            said, ended = _follow(child)
+            status = child.wait(PATIENCE_SECONDS) if ended else None
+        finally:
+            _end_group(child)
+    if status != 0:
+        lines = _STEP.sub(b"", said).decode(errors="replace").strip().splitlines()
+        errors = [line for line in lines if re.match(r"[\w.]*(Error|Exception)\b", line)]
+        cause = errors[0] if errors else lines[-1] if ended and lines else f"no progress in {PATIENCE_SECONDS} s"
+        raise LavaError(f"Lava failed to run {script}: {cause}. If the folder was changed, export it again.")
+
+
+def _follow(child: "subprocess.Popen[bytes]") -> tuple[bytes, bool]:
+    """Read until the output ends or stalls. Return its tail, and whether it ended."""
+    assert child.stdout is not None
+    said, shown, patience = b"", 0, PATIENCE_SECONDS
+    with task("Running in Lava", 1000) as advance:
+        while select.select([child.stdout], [], [], patience)[0]:
+            if not (more := os.read(child.stdout.fileno(), 1 << 16)):
+                return said, True
+            said = said[-(1 << 16) :] + more
+            if _FAILED.search(said):
+                patience = _LAST_WORDS_SECONDS
+            for step, steps in _STEP.findall(more):
+                reached = 1000 * int(step) // int(steps)
+                advance(reached - shown)
+                shown = reached
+    return said, False
+
+
+def _end_group(child: "subprocess.Popen[bytes]") -> None:
+    """Ask first: Python's resource tracker outlasts a SIGTERM, and then frees Lava's shared memory."""
+    assert child.stdout is not None
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(child.pid, signal.SIGTERM)
+        # Every process of the group holds the pipe, so its end means that they have all gone.
+        while select.select([child.stdout], [], [], 5)[0] and os.read(child.stdout.fileno(), 1 << 16):
+            pass
+        os.killpg(child.pid, signal.SIGKILL)

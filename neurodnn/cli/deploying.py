@@ -1,0 +1,113 @@
+"""The verbs that convert a model, and that simulate, export and verify the network."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from neurodnn.cli.output import Json, require, working
+from neurodnn.errors import NeuroDNNError
+
+DATA_HELP = '"digits", a folder, or a file.'
+
+Model = Annotated[str, typer.Argument(help="file.py:ClassOrFactory, an .onnx file, timm:NAME, or a trained folder.")]
+Weights = Annotated[Path | None, typer.Option(help="A safetensors file or a torch checkpoint.")]
+Network = Annotated[Path, typer.Argument(metavar="NET.snn")]
+
+
+def convert(
+    model: Model,
+    data: Annotated[str, typer.Option(help=f"Calibration data, which needs no labels: {DATA_HELP}")],
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="NET.snn")],
+    weights: Weights = None,
+    mean: Annotated[str | None, typer.Option(metavar="M,..", help="What the model's input has subtracted.")] = None,
+    std: Annotated[str | None, typer.Option(metavar="S,..", help="What it is then divided by.")] = None,
+    steps: Annotated[str, typer.Option(metavar="N|auto", help="The largest spike count of an activation.")] = "auto",
+    schedule: Annotated[str, typer.Option(help="staged or streaming.")] = "staged",
+    target: Annotated[str, typer.Option(help="loihi2 or ideal.")] = "loihi2",
+    tune: Annotated[int, typer.Option(help="Steps of label-free distillation.")] = 0,
+    as_json: Json = False,
+) -> None:
+    """Convert a trained model to an integer spiking network."""
+    with working(as_json) as figures:
+        options = {"mean": _numbers(mean, "--mean"), "std": _numbers(std, "--std"), "schedule": schedule}
+        from neurodnn.pipeline.convert import convert_model
+
+        count = int(steps) if steps.isdecimal() else steps
+        figures.update(convert_model(model, weights, data, output, steps=count, target=target, tune=tune, **options))
+
+
+def simulate(
+    network: Network,
+    data: Annotated[str, typer.Option(help=f"{DATA_HELP} Its test split is used, if it has one.")],
+    backend: Annotated[str, typer.Option(help="auto, cpu or reference.")] = "auto",
+    stepped: Annotated[bool, typer.Option("--stepped", help="Run every step, even if there is a closed form.")] = False,
+    min_accuracy: Annotated[float | None, typer.Option(min=0, max=1, help="Exit with status 1 below this.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Run a network on data, and report its accuracy and cost."""
+    with working(as_json) as figures:
+        from neurodnn.ir.storage import load
+        from neurodnn.pipeline.simulate import simulate
+
+        result = simulate(load(network), data, backend=backend, stepped=stepped)
+        if min_accuracy is not None and result.accuracy is None:
+            raise NeuroDNNError("--min-accuracy needs data with class labels. Give such data, or drop the option.")
+        figures.update(result.figures())
+    if min_accuracy is not None:
+        require(figures["accuracy"] >= min_accuracy, f"the accuracy is below {min_accuracy:.2%}.")
+
+
+def export(
+    network: Network,
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR")],
+    format: Annotated[str, typer.Option(help="lava.")] = "lava",
+    data: Annotated[str | None, typer.Option(help="Take the golden inputs from here, not synthetic ones.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Write a folder that runs the network in another library."""
+    with working(as_json) as figures:
+        from neurodnn.converters.export import export
+        from neurodnn.ir.storage import load
+
+        loaded = load(network)
+        export(loaded, output, format, data)
+        figures.update(format=format, steps=loaded.steps, latency=loaded.latency, period=loaded.period)
+        figures.update(export=str(output))
+
+
+def verify(
+    folder: Annotated[Path, typer.Argument(metavar="DIR")],
+    data: Annotated[str | None, typer.Option(help="Fresh inputs, in place of the golden ones.")] = None,
+    samples: Annotated[int, typer.Option(help="How many samples of --data to run.")] = 16,
+    as_json: Json = False,
+) -> None:
+    """Run an exported folder's script in Lava, and compare every spike and output with the network's."""
+    with working(as_json) as figures:
+        from neurodnn.converters.export import verify
+
+        result = verify(folder, data, samples)
+        figures.update(asdict(result), where=result.where or None)
+    require(
+        not result.mismatches,
+        f"Lava differs, first in {next(iter(result.where), '')!r}. Either the folder was changed, or these inputs "
+        "drive that population past its calibrated range: convert with calibration data that is more like them.",
+    )
+
+
+def setup_lava(as_json: Json = False) -> None:
+    """Find or install the Python 3.10 environment that verify runs Lava in."""
+    with working(as_json) as figures:
+        from neurodnn.converters.lava.environment import lava_python
+
+        figures.update(python=str(lava_python()))
+
+
+def _numbers(text: str | None, option: str) -> list[float] | None:
+    try:
+        return None if text is None else [float(part) for part in text.strip("()[] ,").replace(",", " ").split()]
+    except ValueError as error:
+        raise NeuroDNNError(
+            f"{option} is {text!r}. Give numbers with commas between, such as 0.49,0.48,0.45."
+        ) from error

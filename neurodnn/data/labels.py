@@ -1,0 +1,55 @@
+"""Scoring a network's outputs against whatever labels come with the data."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from neurodnn.errors import NeuroDNNError
+
+Array = NDArray[Any]
+
+
+def answers(output: Array, probabilities: bool = False) -> Array:
+    """The class of each sample or pixel. A single score answers yes above zero, or above a probability of a half."""
+    scores = output[:, None] if output.ndim == 1 else output
+    return np.asarray(scores.argmax(1) if scores.shape[1] > 1 else scores[:, 0] > probabilities / 2, np.int64)
+
+
+def score(output: Array, labels: Array, probabilities: bool = False) -> dict[str, float]:
+    """`accuracy` for class numbers or one-hot rows, and `rmse` for targets of any other kind."""
+    classes = output.shape[1] if output.ndim > 1 else 1
+    given = answers(output, probabilities)
+    binary = np.isin(labels, (0, 1)).all()
+    if labels.size == given.size and (classes > 1 or binary):
+        if not np.isin(labels, np.arange(max(2, classes))).all():
+            raise NeuroDNNError(
+                f"The labels run from {labels.min():g} to {labels.max():g}, but the network has {classes} outputs. "
+                f"Number the classes from 0 to {classes - 1}."
+            )
+        return {"accuracy": float((given.ravel() == labels.ravel()).mean())}
+    if labels.size != output.size or not np.isfinite(labels).all():
+        raise NeuroDNNError(
+            f"Labels of shape {labels.shape} do not fit outputs of shape {output.shape}. Give one class number a "
+            "sample, or one finite target an output."
+        )
+    labels = labels.reshape(output.shape)
+    if binary and (labels.sum(1) == 1).all():
+        return {"accuracy": float((given == labels.argmax(1)).mean())}
+    return {"rmse": float(np.sqrt(np.mean(np.square(output - labels, dtype=np.float64))))}
+
+
+def renumbered(labels: Array, names: tuple[str, ...], known: tuple[str, ...], outputs: int) -> Array:
+    """Labels under the network's class numbers. Data that lacks some classes numbers the rest differently."""
+    if not names or labels.dtype.kind not in "iu" or labels.max() >= len(names):
+        return labels
+    if set(names) <= set(known):
+        return np.array([known.index(name) for name in names])[labels]
+    if len(names) == max(2, outputs) and not set(names) & set(known):
+        return labels
+    if outputs <= 10 and all(len(name) == 1 and name in "0123456789" for name in names):
+        return np.array(list(map(int, names)))[labels]
+    raise NeuroDNNError(
+        f"The data's {len(names)} classes ({', '.join(names[:12])}) cannot be matched to the network's {outputs} "
+        f"({', '.join(known[:12]) or 'unnamed'}). Use the class names that it was converted with, or give every class."
+    )

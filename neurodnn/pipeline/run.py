@@ -1,0 +1,28 @@
+"""`neurodnn run`: train, convert, simulate and export, all from one recipe."""
+
+from pathlib import Path
+from typing import Any
+
+from neurodnn.converters.convert import convert
+from neurodnn.converters.export import export
+from neurodnn.files import claim_folder
+from neurodnn.pipeline.recipe import Recipe
+from neurodnn.pipeline.simulate import simulate
+from neurodnn.pipeline.train import train_recipe
+from neurodnn.training.samples import validation_cut
+
+NETWORK, LAVA = "network.snn", "lava"
+
+
+def run_recipe(recipe: Recipe, folder: Path) -> dict[str, Any] | None:
+    """The spiking network's figures on the test split, or else on the validation cut. Other ranks get None."""
+    trained = train_recipe(recipe, folder)
+    if not trained.leader:
+        return None
+    claim_folder(folder, (NETWORK, LAVA))
+    learn, validation = validation_cut(trained.data, recipe.train)
+    network = convert(trained.model, learn, **recipe.convert.model_dump())
+    network.save(folder / NETWORK)
+    result = simulate(network, trained.data.test or validation or learn)
+    export(network, folder / LAVA)
+    return result.figures() | {"network": str(folder / NETWORK), "export": str(folder / LAVA)}

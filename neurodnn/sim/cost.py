@@ -1,0 +1,63 @@
+"""Operation counts, from a network's wiring and its spikes."""
+
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from neurodnn.ir.linear import Array, Conv
+from neurodnn.ir.network import CLOCK, INPUT, Network, Projection
+
+
+@dataclass(frozen=True)
+class Wiring:
+    # By population: the model's own non-zero synapses that leave each neuron.
+    fan_out: dict[str, Array]
+    # By population: 1 for each neuron that subtracts after a spike.
+    feedback: dict[str, Array]
+    # Multiplications of graded input by non-zero weights, for one sample.
+    input_multiplies: int
+    # The share of all synapses whose weight is zero.
+    sparsity: float
+
+    def synops(self, totals: dict[str, Array]) -> int:
+        return sum(int(fan_out @ totals[name]) for name, fan_out in self.fan_out.items())
+
+    def feedback_operations(self, totals: dict[str, Array]) -> int:
+        return sum(int(subtracts @ totals[name]) for name, subtracts in self.feedback.items())
+
+
+_known: WeakKeyDictionary[Network, Wiring] = WeakKeyDictionary()
+
+
+def wiring(network: Network) -> Wiring:
+    if network not in _known:
+        fan_out: dict[str, Array] = {}
+        feedback = {p.name: p.each(p.subtract != 0) for p in network.populations if p.subtract.any()}
+        multiplies = live = possible = 0
+        for projection in network.projections:
+            source, leaving = projection.source, projection.synapses.fan_out()
+            if source == projection.target:
+                feedback[source] = leaving
+            elif source != CLOCK:
+                live, possible = live + int(leaving.sum()), possible + _synapses(projection)
+                if source == INPUT:
+                    multiplies += int(leaving.sum()) * network.encoder.duration
+                else:
+                    fan_out[source] = fan_out.get(source, 0) + leaving
+        _known[network] = Wiring(fan_out, feedback, multiplies, 1 - live / max(1, possible))
+    return _known[network]
+
+
+def clock_operations(lowered: Network) -> int:
+    """The clock's deliveries in one period."""
+    ticks = np.array([stop - first for first, stop in lowered.clock])
+    return sum(int(p.synapses.fan_out() @ ticks) for p in lowered.projections if p.source == CLOCK)
+
+
+def _synapses(projection: Projection) -> int:
+    synapses = projection.synapses
+    if not isinstance(synapses, Conv):
+        return synapses.weight.size
+    inside = np.count_nonzero(synapses.taps() < synapses.source[1] * synapses.source[2])
+    return int(inside) * synapses.weight.shape[0] * synapses.weight.shape[1]
