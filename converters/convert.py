@@ -7,11 +7,12 @@ from typing import Any, Literal
 
 from torch import nn
 
-from neurodnn.converters.ledger import Fidelity, draw_up, float_scores, spiking_scores
+from neurodnn.converters.ledger import Fidelity, diagnosis, draw_up, float_scores, spiking_scores
 from neurodnn.converters.prepare import Prepared, prepare
 from neurodnn.converters.quantise.calibrate import SCHEDULES, Calibrator
 from neurodnn.converters.quantise.model import QuantisedModel
-from neurodnn.errors import NeuroDNNError
+from neurodnn.data.sources import as_source
+from neurodnn.errors import ConversionError, NeuroDNNError
 from neurodnn.hardware.lower import lower
 from neurodnn.hardware.target import load_target
 from neurodnn.ir.linear import Array
@@ -19,11 +20,10 @@ from neurodnn.ir.network import Network
 from neurodnn.ir.validate import MAX_STEPS
 from neurodnn.progress import task
 
-# steps="auto" takes the fewest of these that keep this share of the float model's answers, within this output error.
+# steps="auto" takes the fewest of these that keep MIN_AGREEMENT of the float model's answers within MAX_ERROR, or
+# that stay within SMALL_ERROR: a regression has no answers to keep, and near ties cannot be kept.
 LADDER = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
-MIN_AGREEMENT, MAX_ERROR = 0.98, 0.10
-# A single output may be a quantity rather than a score, and has no answers to compare.
-MAX_SINGLE_OUTPUT_ERROR = 0.05
+MIN_AGREEMENT, MAX_ERROR, SMALL_ERROR = 0.98, 0.10, 0.05
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,7 @@ class _Trial:
     model: QuantisedModel
     network: Network
     scores: Array
+    fidelity: Fidelity
     # How many times over the tolerance it is.
     excess: float
 
@@ -57,6 +58,19 @@ def convert(
     if schedule not in SCHEDULES:
         raise NeuroDNNError(f"There is no schedule {schedule!r}. Choose from {', '.join(SCHEDULES)}.")
     chip = load_target(target)
+    if isinstance(model, QuantisedModel):
+        trained = (model.schedule.steps, model.schedule.name, model.target.name)
+        if (
+            (trained[0] if steps == "auto" else steps, schedule, target) != trained
+            or tune
+            or mean is not None
+            or std is not None
+        ):
+            raise NeuroDNNError(
+                f"This model was trained as a {trained[1]} network for {trained[2]} at steps={trained[0]}, and is "
+                "deployed exactly so. Leave out the other options, or convert the float model."
+            )
+        return _finished(model.network(), as_source(calibration, "train").classes, {"headroom": model.headroom()})
     prepared = prepare(model, calibration, mean, std)
     with task("Measuring activations"):
         calibrator, floats = Calibrator(prepared.graph, prepared.x, schedule, chip), float_scores(prepared)
@@ -69,17 +83,16 @@ def convert(
 
         trial = _try(distil(trial.model, prepared.x, int(tune)), prepared, floats)
     ledger = draw_up(trial.model, prepared, floats, trial.scores)
-    if steps == "auto" and trial.excess > 1:
-        reached = ledger["stages"]["spiking"]
-        warnings.warn(
-            f"No number of steps met the tolerance. The best, {trial.network.steps}, has {reached['error']:.1%} output "
-            f"error and {reached['agreement']:.1%} of the float model's answers. Try tune=300.",
-            stacklevel=2,
-        )
-    return finished(trial.network, prepared.classes, ledger)
+    fidelity = trial.fidelity
+    # A model whose outputs barely vary can lose that variation and still give its answers. Few steps were asked for.
+    if fidelity.collapsed and (steps == "auto" or fidelity.agreement < 0.8 or floats[0].size == 1):
+        raise ConversionError(f"The conversion collapsed. {diagnosis(trial.network, ledger)}")
+    if fidelity.collapsed or (steps == "auto" and trial.excess > 1):
+        warnings.warn(f"The conversion is outside the tolerance. {diagnosis(trial.network, ledger)}", stacklevel=2)
+    return _finished(trial.network, prepared.classes, ledger)
 
 
-def finished(network: Network, classes: tuple[str, ...], ledger: dict[str, Any]) -> Network:
+def _finished(network: Network, classes: tuple[str, ...], ledger: dict[str, Any]) -> Network:
     """The network with its class names and ledger, once it is known to fit its target."""
     lower(network)
     named = len(classes) == max(2, (*network.readout.shape, 1)[0])
@@ -94,8 +107,10 @@ def _try(model: QuantisedModel, prepared: Prepared, floats: Array) -> _Trial:
     network = model.network()
     scores = spiking_scores(network, prepared.x)
     fidelity = Fidelity.of(scores, floats)
-    limit = MAX_ERROR if floats[0].size > 1 else MAX_SINGLE_OUTPUT_ERROR
-    return _Trial(model, network, scores, max(fidelity.error / limit, (1 - fidelity.agreement) / (1 - MIN_AGREEMENT)))
+    excess = fidelity.error / SMALL_ERROR
+    if fidelity.has_answers:
+        excess = min(excess, max(fidelity.error / MAX_ERROR, (1 - fidelity.agreement) / (1 - MIN_AGREEMENT)))
+    return _Trial(model, network, scores, fidelity, excess)
 
 
 def _fewest_steps(calibrator: Calibrator, prepared: Prepared, floats: Array) -> _Trial:

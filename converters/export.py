@@ -26,7 +26,7 @@ def export(network: Network, folder: PathLike, format: str = "lava", data: Any =
     x = (
         encoder.synthesise(GOLDEN_SAMPLES, seed=1)
         if data is None
-        else sample(as_source(data, "test"), GOLDEN_SAMPLES).x
+        else sample(as_source(data, "test", encoder.shape), GOLDEN_SAMPLES).x
     )
     with task("Exporting"):
         write_folder(network, Path(folder), x)

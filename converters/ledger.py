@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from neurodnn.converters.evaluate import FloatGraph, batch_size, tensor
 from neurodnn.converters.prepare import Prepared
 from neurodnn.converters.quantise.model import QuantisedModel
 from neurodnn.data.labels import answers, score
-from neurodnn.errors import ConversionError, NeuroDNNError
+from neurodnn.errors import NeuroDNNError
 from neurodnn.ir.coding import activate
 from neurodnn.ir.graph import Layer
 from neurodnn.ir.linear import Array
@@ -26,12 +27,12 @@ class Fidelity:
     """Outputs against the float model's, both taken before any final softmax or sigmoid.
 
     `error` is their distance, relative to how much the float outputs vary. `agreement` is the share of equal answers.
-    `skill` is 1 for a perfect copy, and 0 for one that is no better than a constant answer.
+    `commonest` is the share that the float model's most frequent answer has.
     """
 
     error: float
     agreement: float
-    skill: float
+    commonest: float
 
     @staticmethod
     def of(scores: Array, floats: Array) -> "Fidelity":
@@ -40,12 +41,17 @@ class Fidelity:
         error = np.linalg.norm(scores - floats) / (spread if spread > 1e-6 * size else size)
         wanted = answers(floats)
         agreement, commonest = (answers(scores) == wanted).mean(), np.bincount(wanted.ravel()).max() / wanted.size
-        skill = max(1 - error, (agreement - commonest) / (1 - commonest) if commonest < 0.9 else -np.inf)
-        return Fidelity(float(error), float(agreement), float(skill))
+        return Fidelity(float(error), float(agreement), float(commonest) if floats[0].size > 1 else 1.0)
+
+    @property
+    def has_answers(self) -> bool:
+        """Whether the answers vary enough for their agreement to mean something."""
+        return self.commonest < 0.9
 
     @property
     def collapsed(self) -> bool:
-        return self.skill < 1 / 3
+        """Whether outputs and answers are both little better than a constant's."""
+        return self.error > 0.75 and not (self.has_answers and self.agreement > (1 + 3 * self.commonest) / 4)
 
 
 def spiking_scores(network: Network, x: Array) -> Array:
@@ -59,12 +65,10 @@ def float_scores(prepared: Prepared) -> Array:
 
 @torch.no_grad()
 def draw_up(model: QuantisedModel, prepared: Prepared, floats: Array, spiking: Array) -> dict[str, Any]:
-    """The ledger that a Network carries. Raises if the conversion has collapsed."""
+    """The ledger that a Network carries."""
     staged = model.schedule.name == "staged"
     quantised = spiking if staged else _scores(model.counted, prepared)
-    layers, fidelity = _layers(model, prepared.x[:LAYER_SAMPLES]), Fidelity.of(spiking, floats)
-    if fidelity.collapsed:
-        raise ConversionError(_diagnosis(model, fidelity, layers))
+    layers = _layers(model, prepared.x[:LAYER_SAMPLES])
     stages: dict[str, dict[str, float]] = {
         "float": {"error": 0.0, "agreement": 1.0, **_labelled(floats, prepared)},
         "folded": {"error": prepared.fold_error, "agreement": 1.0, **_labelled(floats, prepared)},
@@ -78,20 +82,23 @@ def draw_up(model: QuantisedModel, prepared: Prepared, floats: Array, spiking: A
 def summary(network: Network) -> dict[str, Any]:
     """The network's timing and ledger, with the layers that add most error, saturate most and fall most silent."""
     ledger = network.ledger
-    worst = {
-        measure: {row["name"]: row[measure] for row in sorted(ledger["layers"], key=lambda row: -row[measure])[:3]}
-        for measure in ("added_error", "saturation", "silence")
-    }
-    return {
-        "schedule": network.schedule,
-        "steps": network.steps,
-        "latency": network.latency,
-        "period": network.period,
-        "calibration_samples": ledger["samples"],
-        **ledger["stages"],
-        **{f"most_{measure}": {k: v for k, v in layers.items() if v} or None for measure, layers in worst.items()},
-        "headroom": ledger["headroom"],
-    }
+    figures = {name: getattr(network, name) for name in ("schedule", "steps", "latency", "period")}
+    figures |= {"calibration_samples": ledger.get("samples"), **ledger.get("stages", {})}
+    for measure in ("added_error", "saturation", "silence"):
+        worst = sorted(ledger.get("layers", []), key=itemgetter(measure), reverse=True)[:3]
+        figures[f"most_{measure}"] = {row["name"]: row[measure] for row in worst if row[measure]} or None
+    return figures | {"headroom": ledger.get("headroom")}
+
+
+def diagnosis(network: Network, ledger: dict[str, Any]) -> str:
+    worst, reached = max(ledger["layers"], key=itemgetter("added_error")), ledger["stages"]["spiking"]
+    staged = "" if network.schedule == "staged" else ', schedule="staged"'
+    return (
+        f"At steps={network.steps} its output error is {reached['error']:.0%}, and it gives {reached['agreement']:.0%} "
+        f"of the float model's answers. Most is lost in {worst['name']!r}, from {worst['origin']}: error "
+        f"{worst['error']:.0%}, {worst['saturation']:.0%} saturated, {worst['silence']:.0%} silent. Try more "
+        f"steps{staged}, tune=300, or calibration data that is scaled as in training."
+    )
 
 
 def _scores(model: Callable[[torch.Tensor], torch.Tensor], prepared: Prepared) -> Array:
@@ -110,11 +117,12 @@ def _labelled(scores: Array, prepared: Prepared) -> dict[str, float]:
 
 
 def _layers(model: QuantisedModel, x: Array) -> list[dict[str, Any]]:
-    """`saturation` is the share of active neurons at the largest count; `silence` that of live channels lost."""
+    """Each layer's `error` relative to how much it varies, the share of its active neurons at the largest count
+    (`saturation`), and the share of its live channels that no longer fire (`silence`)."""
     sums: dict[Layer, torch.Tensor] = {}
     live: dict[Layer, torch.Tensor] = {}
     floats = FloatGraph(model.graph)
-    for part in tensor(x).split(max(1, batch_size(model.graph) // model.schedule.frames)):
+    for part in tensor(x).split(max(8, batch_size(model.graph) // model.schedule.frames)):
         spiking = (item for item in model.run(part) if isinstance(item[0], Layer))
         for (layer, wanted), (_, activity, integers) in zip(floats.sums(part), spiking, strict=True):
             counts, values, code = activity.new_zeros(wanted.shape), activity, integers.code
@@ -122,7 +130,12 @@ def _layers(model: QuantisedModel, x: Array) -> list[dict[str, Any]]:
                 counts = activity.sum(0)
                 values = counts * code.step[:, None, None] + (0 if code.offset is None else code.offset[:, None, None])
             wanted = wanted.clamp(0, layer.ceiling) if layer.kind == "relu" else wanted
-            row = [(values - wanted).square(), wanted.square(), counts == model.schedule.steps, counts > 0]
+            row = [
+                (values - wanted).square(),
+                (wanted - wanted.mean(0)).square(),
+                counts == model.schedule.steps,
+                counts > 0,
+            ]
             sums[layer] = torch.stack([item.sum().double() for item in row]) + sums.get(layer, 0)
             live[layer] = torch.stack([item.abs().sum((0, 2, 3)) for item in (wanted, values)]) + live.get(layer, 0)
     errors, rows = dict[str, float](), []
@@ -143,14 +156,3 @@ def _layers(model: QuantisedModel, x: Array) -> list[dict[str, Any]]:
                 }
             )
     return rows
-
-
-def _diagnosis(model: QuantisedModel, fidelity: Fidelity, layers: list[dict[str, Any]]) -> str:
-    worst, schedule = max(layers, key=lambda row: row["added_error"]), model.schedule
-    staged = "" if schedule.name == "staged" else ', schedule="staged"'
-    return (
-        f"The conversion collapsed at steps={schedule.steps}: its output error is {fidelity.error:.0%}, and it gives "
-        f"{fidelity.agreement:.0%} of the float model's answers. Most is lost in {worst['name']!r}, from "
-        f"{worst['origin']}: error {worst['error']:.0%}, {worst['saturation']:.0%} saturated, {worst['silence']:.0%} "
-        f"silent. Try more steps{staged}, tune=300, or calibration data that is scaled as in training."
-    )

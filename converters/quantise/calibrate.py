@@ -1,6 +1,7 @@
 """Calibration, layer by layer: each layer is fitted to the spikes that the quantised layers before it really send."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from neurodnn.converters.evaluate import batch_size, project, tensor
 from neurodnn.converters.quantise.layer import Code
 from neurodnn.converters.quantise.model import QuantisedModel
-from neurodnn.converters.quantise.schedule import Schedule
+from neurodnn.converters.quantise.schedule import Schedule, sum_to
 from neurodnn.converters.quantise.staged import Staged
 from neurodnn.converters.quantise.statistics import Statistics, fit_encoder, measure
 from neurodnn.converters.quantise.streaming import Streaming
@@ -17,14 +18,18 @@ from neurodnn.hardware.target import Target
 from neurodnn.ir.graph import Graph, Layer, MaxPool
 from neurodnn.ir.linear import Array
 from neurodnn.ir.network import INPUT
-from neurodnn.progress import track
+from neurodnn.progress import task
+
+SCHEDULES: dict[str, Callable[[Graph, int, Target], Schedule]] = {"staged": Staged, "streaming": Streaming}
 
 # Synthetic inputs that only widen the ranges, as a guard against data unlike the calibration set.
 STRANGERS = 16
-PRE = POST = 1
+CEIL, LATE = 1, 0
+# Streaming costs a pass for each step, so it is fitted on fewer samples: as many as give this many frames and values.
+MAX_FRAMES, MAX_VALUES, MIN_SAMPLES = 1 << 14, 1 << 26, 16
 
-
-SCHEDULES: dict[str, Callable[[Graph, int, Target], Schedule]] = {"staged": Staged, "streaming": Streaming}
+# One batch of each source's activity, as small integers.
+Batch = tuple[Tensor, ...]
 
 
 class Calibrator:
@@ -34,95 +39,116 @@ class Calibrator:
         self._graph, self._x, self._schedule, self._target = graph, x, schedule, target
         self._encoder, self._statistics = fit_encoder(graph, x), measure(graph, x)
 
+    @torch.no_grad()
     def calibrated(self, steps: int, weight_bits: int | None = None) -> QuantisedModel:
-        schedule = SCHEDULES[self._schedule](self._graph, steps, self._target)
-        model = QuantisedModel(self._graph, self._encoder, schedule, self._target, weight_bits)
-        calibrate(model, self._x, self._statistics)
+        graph, x = self._graph, self._x
+        schedule = SCHEDULES[self._schedule](graph, steps, self._target)
+        model = QuantisedModel(graph, self._encoder, schedule, self._target, weight_bits).eval()
+        x = _affordable(model, x)
+        means = self._statistics if len(x) == len(self._x) else measure(graph, x)
+        with task(f"Calibrating for {steps} steps", len(model.layers)) as advance:
+            for node, codes, real, strange in _sweep(model, x):
+                layer, floats = model.layers[node.name], self._statistics[node.name]
+                layer.log_step.copy_((floats.best_step(steps) * CEIL).log())
+                layer.unit.copy_(floats.best_step(1))
+                layer.offset.copy_(floats.low * (node.kind == "relay"))
+                for term in layer.terms:
+                    term.normalise(codes[term.source])
+                _fit_range(model, node, codes, real + strange)
+                sources, _, _, room = model.scaling(node, codes)
+                layer.choose_exponents(sources, room)
+                _match_mean(model, node, codes, real, means[node.name])
+                advance(1)
         return model
 
 
 @torch.no_grad()
-def calibrate(model: QuantisedModel, x: Array, statistics: dict[str, Statistics]) -> None:
-    """Set every layer's step, range, exponents and bias. `statistics` are the float graph's on `x`."""
-    schedule, encoder = model.schedule, model.eval().encoder
-    extremes = [
-        np.repeat(end, encoder.size // len(end)).reshape(1, *encoder.shape) for end in (encoder.low, encoder.high)
-    ]
-    strangers = np.concatenate([encoder.synthesise(STRANGERS, seed=0), *extremes])
+def refit_ranges(model: QuantisedModel, x: Array) -> None:
+    """Measure the sums again, after training has moved them."""
+    training = model.training
+    with torch.autocast(model.low.device.type, enabled=False):
+        for node, codes, real, strange in _sweep(model.eval(), _affordable(model, x)):
+            _fit_range(model, node, codes, real + strange)
+    model.train(training)
+
+
+def _affordable(model: QuantisedModel, x: Array) -> Array:
+    frames, widest = model.schedule.frames, max(map(math.prod, model.graph.shapes.values()))
+    return x if frames == 1 else x[: max(MIN_SAMPLES, min(MAX_FRAMES, MAX_VALUES // widest) // frames)]
+
+
+def _sweep(model: QuantisedModel, x: Array) -> Iterator[tuple[Layer, dict[str, Code], list[Batch], list[Batch]]]:
+    """Yield each layer with what it receives for `x` and for the strangers, and run it once the caller has fitted it."""
+    schedule, encoder = model.schedule, model.encoder
+    ends = [np.repeat(end, encoder.size // len(end)).reshape(1, *encoder.shape) for end in (encoder.low, encoder.high)]
     size = max(1, batch_size(model.graph) // schedule.frames)
-    real = -(-len(x) // size)
-    # Activity is held a batch at a time, as 16-bit integers, with the strangers' batches last.
-    values = {INPUT: [model.encode(part).short() for data in (x, strangers) for part in tensor(data).split(size)]}
+    real, strange = (
+        tensor(data).split(size) for data in (x, np.concatenate([encoder.synthesise(STRANGERS, 0), *ends]))
+    )
+    values = {INPUT: [model.encode(part.to(model.low)).short() for part in real + strange]}
     codes = {INPUT: model.input_code()}
     held = torch.uint8 if schedule.steps < 256 * schedule.frames else torch.int16
-    for node in track(model.graph.nodes, f"Calibrating for {schedule.steps} steps"):
+    for node in model.graph.nodes:
         batches = list(zip(*(values[source] for source in node.sources), strict=True))
         if isinstance(node, MaxPool):
             values[node.name] = [schedule.pool(node, part.float()).to(held) for (part,) in batches]
             codes[node.name] = codes[node.source]
         else:
-            _fit_range(model, node, codes, batches, statistics[node.name])
-            _match_mean(model, node, codes, batches[:real], statistics[node.name])
+            yield node, codes, batches[: len(real)], batches[len(real) :]
+        if isinstance(node, Layer) and node.kind != "linear":
             integers = model.integers(node, codes)
-            codes[node.name] = integers.code
-            if node.kind != "linear":
-                sums = (model.receive(node, integers, [part.float() for part in batch]) for batch in batches)
-                values[node.name] = [schedule.fire(part, integers).to(held) for part in sums]
+            sums = (model.receive(node, integers, _floats(batch)) for batch in batches)
+            values[node.name], codes[node.name] = [schedule.fire(s, integers).to(held) for s in sums], integers.code
         for name in model.finished[node.name]:
             del values[name]
 
 
-def _fit_range(
-    model: QuantisedModel, node: Layer, codes: dict[str, Code], batches: list[tuple[Tensor, ...]], floats: Statistics
-) -> None:
+def _floats(batch: Batch) -> list[Tensor]:
+    return [part.float() for part in batch]
+
+
+def _fit_range(model: QuantisedModel, node: Layer, codes: dict[str, Code], batches: list[Batch]) -> None:
     layer = model.layers[node.name]
-    layer.log_step.copy_(floats.best_step(model.schedule.steps).log())
-    if node.kind == "relay":
-        layer.offset.copy_(floats.low)
     weights = [term.per_spike(codes[term.source]) for term in layer.terms]
 
     def send(term: int, counts: Tensor) -> Tensor:
         return project(node.terms[term].map, weights[term], counts, node.shape)
 
+    peak, trough = layer.peak.zero_(), layer.trough.zero_()
     for batch in batches:
-        for sums in model.schedule.running_sums(node, [part.float() for part in batch], send):
-            torch.maximum(layer.peak, sums.amax(0).amax((1, 2)), out=layer.peak)
-            torch.maximum(layer.trough, -sums.amin(0).amin((1, 2)), out=layer.trough)
+        for sums in model.schedule.running_sums(node, _floats(batch), send):
+            rows = sums.permute(0, 2, 3, 1).flatten(1)
+            peak.clamp_(min=rows.amax(0).reshape(-1, len(peak)).amax(0))
+            trough.clamp_(min=-rows.amin(0).reshape(-1, len(peak)).amin(0))
     # A channel that calibration hardly excited gets the range that a typical channel has for its weights.
     strength = sum(term.by_channel(weight**2, "sum") for term, weight in zip(layer.terms, weights, strict=True)) ** 0.5
-    for bound in (layer.peak, layer.trough):
+    for bound in (peak, trough):
         bound.clamp_(min=(bound / strength).nanmedian().nan_to_num(0, 0) * strength)
-    sources, _, _, room = model.scaling(node, codes)
-    layer.choose_exponents(sources, room)
 
 
 def _match_mean(
-    model: QuantisedModel, node: Layer, codes: dict[str, Code], batches: list[tuple[Tensor, ...]], floats: Statistics
+    model: QuantisedModel, node: Layer, codes: dict[str, Code], batches: list[Batch], floats: Statistics
 ) -> None:
-    """Shift each channel's bias until its mean is the float channel's."""
-    layer, frames = model.layers[node.name], model.schedule.frames
+    """Shift each channel's bias so that its mean sum is the float channel's, and then toward its mean activation."""
+    layer, schedule = model.layers[node.name], model.schedule
     samples = sum(batch[0].shape[1] for batch in batches)
     integers = model.integers(node, codes)
-    means = [
-        sum(part.sum(1, keepdim=True, dtype=torch.float32) for part in parts) / samples
-        for parts in zip(*batches, strict=True)
-    ]
-    sums = model.receive(node, integers, means)
+    totals = [[part.sum(1, keepdim=True) for part in _floats(batch)] for batch in batches]
+    sums = model.receive(node, integers, [sum(parts[1:], parts[0]) / samples for parts in zip(*totals, strict=True)])
     if node.kind == "linear":
-        layer.bias += floats.mean_sum - model.read(sums, integers).mean((0, 2, 3))
+        layer.shift += floats.mean_sum - model.read(sums, integers).mean((0, 2, 3))
         return
-    if PRE:
-        layer.bias += (
-            floats.mean_sum - layer.offset - (sums.mean(0) * frames + integers.bias).mean((0, 2, 3)) / integers.scale
-        )
-    for _ in range(POST):
-        integers = model.integers(node, codes)
-        total = active = 0
-        for batch in batches:
-            counts = model.schedule.fire(model.receive(node, integers, [part.float() for part in batch]), integers).sum(
-                0
-            )
-            total += counts.sum(0).mean((1, 2)) / samples
-            active += counts.clamp_(max=1).sum(0).mean((1, 2)) / samples
-        shift = (floats.mean_value - layer.offset - total * integers.code.step) / active.clamp(min=0.05)
-        layer.bias += shift.clamp(-integers.code.step, integers.code.step)
+    received = (sums.mean(0) * schedule.frames + integers.bias).mean((0, 2, 3))
+    layer.shift += floats.mean_sum - layer.offset - received / integers.scale
+
+    integers = model.integers(node, codes)
+    mean, active = sums.new_zeros(2, len(layer.shift), 1, 1)
+    for batch in batches:
+        counts = schedule.fire(model.receive(node, integers, _floats(batch)), integers)
+        k = int(LATE * schedule.frames)
+        counts = counts[k:].mean(0, keepdim=True) * schedule.frames
+        mean += sum_to(counts, mean.shape)
+        active += sum_to(counts.clamp_(max=1), mean.shape)
+    mean, active = (total.flatten() / (samples * math.prod(node.shape[1:])) for total in (mean, active))
+    step = integers.code.step
+    layer.shift += ((floats.mean_value - layer.offset - mean * step) / active.clamp(min=0.05)).clamp(-step, step)

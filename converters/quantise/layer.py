@@ -42,23 +42,46 @@ def rounded(x: Tensor) -> Tensor:
 
 
 class Synapses(nn.Module):
-    """One term's weights, with the channels that each joins."""
+    """One term's weights, with the channels that each joins. Pruning clears `kept`.
+
+    `weight` is held in units of `rows[receiver] / columns[sender]`, so that one learning rate suits every layer.
+    """
 
     receivers: Tensor
     senders: Tensor
     kept: Tensor
+    rows: Tensor
+    columns: Tensor
 
     def __init__(self, source: str, linear: Linear, source_channels: int, channels: int) -> None:
         super().__init__()
         self.source, self.linear, self.channels = source, linear, channels
         self.weight = nn.Parameter(tensor(linear.weight))
         self.register_buffer("kept", torch.tensor(linear.weight != 0))
+        self.register_buffer("rows", torch.ones(channels))
+        self.register_buffer("columns", torch.ones(source_channels))
         self.register_buffer("receivers", torch.tensor(linear.receivers(channels)).long(), persistent=False)
         self.register_buffer("senders", torch.tensor(linear.senders(source_channels)).long(), persistent=False)
 
+    def scaled(self, factors: Tensor) -> Tensor:
+        """The float weights, times a factor for each source channel."""
+        return self.weight * self.kept * (factors / self.columns)[self.senders] * self.rows[self.receivers]
+
     def per_spike(self, code: Code) -> Tensor:
         """The float value that one spike adds through each synapse."""
-        return self.weight * self.kept * code.step[self.senders]
+        return self.scaled(code.step)
+
+    def normalise(self, code: Code) -> None:
+        """Change units, so that each channel's weights have a root mean square of 1."""
+        columns = code.step.clamp(min=0 if self.source == INPUT else code.step.median().item() / 10)
+        values = self.scaled(columns)
+        rows = self.typical(values).clamp(min=1e-30)
+        for held, new in ((self.weight, values / rows[self.receivers]), (self.rows, rows), (self.columns, columns)):
+            held.copy_(new)
+
+    def typical(self, values: Tensor) -> Tensor:
+        """Each target channel's root mean square of one value a kept weight."""
+        return (self.by_channel(values**2, "sum") / self.by_channel(self.kept.float(), "sum").clamp(min=1)).sqrt()
 
     def by_channel(self, values: Tensor, reduction: str) -> Tensor:
         """The "amax" or "sum" over each target channel of one non-negative value a weight."""
@@ -71,9 +94,15 @@ class Synapses(nn.Module):
 
 
 class QuantisedLayer(nn.Module):
-    """`peak` and `trough` bound the running sum of float inputs, bias left out. Calibration fills in the buffers."""
+    """Calibration fills in the buffers.
+
+    The bias is the graph's `pattern`, calibration's `shift` and a trained `bias` in units of `unit`. `peak` and
+    `trough` bound the running sum of float inputs, bias left out.
+    """
 
     pattern: Tensor
+    shift: Tensor
+    unit: Tensor
     offset: Tensor
     peak: Tensor
     trough: Tensor
@@ -92,7 +121,7 @@ class QuantisedLayer(nn.Module):
         bias = layer.bias.reshape(grid(layer.shape))
         self.register_buffer("pattern", tensor(bias if np.ptp(bias, axis=(1, 2)).any() else bias[:, :1, :1]))
         self.register_buffer("exponents", torch.zeros(len(layer.terms), dtype=torch.int64))
-        for name in ("offset", "peak", "trough"):
+        for name in ("shift", "unit", "offset", "peak", "trough"):
             self.register_buffer(name, torch.zeros(own))
 
     def step(self, steps: int) -> Tensor:
@@ -100,11 +129,11 @@ class QuantisedLayer(nn.Module):
 
     def total_bias(self, codes: list[Code]) -> Tensor:
         """The float bias, with the sources' offsets taken in and this layer's own taken out."""
-        bias = self.pattern + (self.bias - self.offset)[:, None, None]
+        bias = self.pattern + (self.shift + self.bias * self.unit - self.offset)[:, None, None]
         for term, code in zip(self.terms, codes, strict=True):
             if code.offset is not None:
-                level = code.offset.repeat_interleave(term.linear.shape[1] // len(code.offset))
-                bias = bias + project(term.linear, term.weight * term.kept, level[None], self.layer.shape)[0]
+                ones = bias.new_ones(1, term.linear.shape[1])
+                bias = bias + project(term.linear, term.scaled(code.offset), ones, self.layer.shape)[0]
         return bias
 
     def choose_exponents(self, codes: list[Code], room: Tensor) -> None:
@@ -147,10 +176,7 @@ class QuantisedLayer(nn.Module):
         """The scale at which each channel's weights fill their levels. Few levels are better spent on the bulk."""
         reach = term.by_channel(values.abs(), "amax")
         if self.levels < 127:
-            typical = (
-                term.by_channel(values**2, "sum") / term.by_channel(term.kept.float(), "sum").clamp(min=1)
-            ).sqrt()
-            reach = torch.minimum(reach, typical * (1.2 + 0.8 * math.log(self.levels)))
+            reach = torch.minimum(reach, term.typical(values) * (1.2 + 0.8 * math.log(self.levels)))
         return self.levels * self.target.mixed_weight_step / reach.clamp(min=1e-30)
 
     def _sharing(self, term: Synapses) -> int:
@@ -160,5 +186,5 @@ class QuantisedLayer(nn.Module):
 
 def as_integers(values: Tensor, dtype: type = np.int64) -> Array:
     """Whole numbers as an array; one a channel, if a grid's pixels all agree."""
-    array = values.detach().round().cpu().numpy().astype(dtype)
+    array: Array = values.detach().round().cpu().numpy().astype(dtype)
     return array[:, 0, 0] if array.ndim == 3 and not np.ptp(array, axis=(1, 2)).any() else array

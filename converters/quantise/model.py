@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-
 import torch
 from torch import Tensor, nn
 
@@ -19,10 +18,7 @@ from neurodnn.ir.neuron import WEIGHT_UNIT
 
 
 class QuantisedModel(nn.Module):
-    """Returns the output before the model's final softmax or sigmoid, if it has one.
-
-    On the staged schedule its counts are exactly those of its `network()`.
-    """
+    """On the staged schedule and in eval mode, its spike counts are exactly those of its `network()`."""
 
     low: Tensor
     gain: Tensor
@@ -32,6 +28,7 @@ class QuantisedModel(nn.Module):
     ) -> None:
         super().__init__()
         self.graph, self.encoder, self.schedule, self.target = graph, encoder, schedule, target
+        self.weight_bits = weight_bits
         channels = {name: shape[0] for name, shape in graph.shapes.items()} | {INPUT: len(encoder.low)}
         layers = (node for node in graph.nodes if isinstance(node, Layer))
         self.layers = {layer.name: QuantisedLayer(layer, channels, target, weight_bits) for layer in layers}
@@ -41,8 +38,18 @@ class QuantisedModel(nn.Module):
         self.register_buffer("gain", tensor(encoder.gain), persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
+        return self.finish(self.scores(x))
+
+    def scores(self, x: Tensor) -> Tensor:
+        """The output before the model's final softmax or sigmoid, if it has one."""
         *_, (_, output, _) = self.run(x)
         return output.reshape(len(x), *self.graph.output_shape)
+
+    def finish(self, scores: Tensor) -> Tensor:
+        graph, scores = self.graph, scores.reshape(len(scores), *self.graph.output_shape)
+        if graph.activation in ("softmax", "log_softmax"):
+            return scores.softmax(graph.axis) if graph.activation == "softmax" else scores.log_softmax(graph.axis)
+        return scores.sigmoid() if graph.activation == "sigmoid" else scores
 
     def run(self, x: Tensor) -> Iterator[tuple[Node, Tensor, Integers]]:
         """Each node with its activity and integers; the last node with the output's values."""
@@ -117,7 +124,8 @@ class QuantisedModel(nn.Module):
 
     def read(self, sums: Tensor, integers: Integers) -> Tensor:
         scale, offset = self._reading(integers)
-        return sums.expand(self.schedule.frames, *sums.shape[1:])[self.schedule.settling :].sum(0) * scale + offset
+        frames = sums.float().expand([self.schedule.frames, *sums.shape[1:]])
+        return torch.addcmul(offset, frames[self.schedule.settling :].sum(0), scale)
 
     @torch.no_grad()
     def network(self) -> Network:

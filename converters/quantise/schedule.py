@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from neurodnn.converters.quantise.layer import Integers, QuantisedLayer
@@ -40,3 +41,12 @@ class Schedule(Protocol):
     def build_layer(self, layer: QuantisedLayer, integers: Integers) -> Parts: ...
 
     def build_pool(self, node: MaxPool) -> Parts: ...
+
+
+def sum_to(activity: Tensor, shape: torch.Size) -> Tensor:
+    """Sum over time and samples, and over pixels too if `shape` has one value a channel."""
+    if shape[1:] != (1, 1):
+        return activity.sum((0, 1), dtype=torch.float32)
+    # torch sums channels-last memory many times faster as long rows than over several axes.
+    rows = activity.flatten(0, 1).permute(0, 2, 3, 1)
+    return rows.reshape(len(rows), -1).sum(0).reshape(-1, shape[0]).sum(0, dtype=torch.float32).reshape(shape)

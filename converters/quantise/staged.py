@@ -10,7 +10,7 @@ from torch import Tensor
 
 from neurodnn.converters.evaluate import pool
 from neurodnn.converters.quantise.layer import Integers, QuantisedLayer, as_integers
-from neurodnn.converters.quantise.schedule import HEADROOM, Parts
+from neurodnn.converters.quantise.schedule import HEADROOM, Parts, sum_to
 from neurodnn.hardware.target import Target
 from neurodnn.ir.graph import Graph, Layer, MaxPool
 from neurodnn.ir.network import INPUT, Population, Projection
@@ -68,8 +68,7 @@ class Staged:
         return (target.max_pulse - 2 * target.pulse_step) / torch.stack(needs).amax(0)
 
     def fire(self, sums: Tensor, integers: Integers) -> Tensor:
-        counts: Tensor = _Count.apply(sums, _base(integers), integers.theta[:, None, None], self.steps)
-        return counts
+        return _count(sums, _base(integers), integers.theta[:, None, None], self.steps)
 
     def pool(self, node: MaxPool, activity: Tensor) -> Tensor:
         return pool(node, activity[0])[None]
@@ -111,7 +110,8 @@ class _Count(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, sums: Tensor, base: Tensor, theta: Tensor, steps: int) -> Tensor:
         # The half keeps exact multiples of theta clear of rounding error.
-        ratio = (sums + (base + 0.5)).div_(theta)
+        theta = theta.to(sums.dtype)
+        ratio = (sums + (base + 0.5).to(sums.dtype)).div_(theta)
         ctx.save_for_backward(ratio, theta)
         ctx.steps, ctx.base_shape = steps, base.shape
         return ratio.clamp(0, steps).floor_()
@@ -120,5 +120,8 @@ class _Count(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
         ratio, theta = ctx.saved_tensors
         passed = torch.ops.aten.hardtanh_backward(grad, ratio, 0.5, ctx.steps + 0.5).div_(theta)
-        by_theta = -(passed * ratio).sum((0, 1)).sum_to_size(theta.shape)
-        return passed, passed.sum((0, 1)).sum_to_size(ctx.base_shape), by_theta, None
+        by_theta = -sum_to(passed * ratio, theta.shape)
+        return passed, sum_to(passed, ctx.base_shape), by_theta, None
+
+
+_count: Callable[..., Tensor] = _Count.apply

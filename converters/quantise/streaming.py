@@ -11,7 +11,7 @@ from torch import Tensor
 from neurodnn.converters.evaluate import project, tensor
 from neurodnn.converters.quantise.layer import Integers, QuantisedLayer, as_integers, rounded
 from neurodnn.converters.quantise.max_tree import max_tree
-from neurodnn.converters.quantise.schedule import HEADROOM, Parts
+from neurodnn.converters.quantise.schedule import HEADROOM, Parts, sum_to
 from neurodnn.hardware.target import Target
 from neurodnn.ir.graph import Graph, Layer, MaxPool
 from neurodnn.ir.linear import Array, Shape
@@ -53,8 +53,10 @@ class Streaming:
         return (target.max_pulse - 2 * target.pulse_step) / torch.stack(needs).amax(0)
 
     def fire(self, sums: Tensor, integers: Integers) -> Tensor:
-        theta = integers.theta[:, None, None]
-        spikes: Tensor = _Fire.apply(sums + self._drive(integers), theta, _threshold(theta), self.steps)
+        theta = integers.theta[:, None, None].to(sums.dtype)
+        spikes: Tensor = _fire(
+            sums + self._drive(integers).to(sums.dtype), theta, _threshold(theta.detach()), self.steps
+        )
         return spikes
 
     def pool(self, node: MaxPool, activity: Tensor) -> Tensor:
@@ -64,9 +66,7 @@ class Streaming:
                 project(term.map, tensor(term.map.weight).to(one), spikes[term.source].flatten(0, 1), part.shape)
                 for term in part.terms
             ]
-            spikes[part.name] = _Fire.apply(
-                sum(sums[1:], sums[0]).unflatten(0, (self.steps, -1)), one, one / 2, self.steps
-            )
+            spikes[part.name] = _fire(sum(sums[1:], sums[0]).unflatten(0, (self.steps, -1)), one, one / 2, self.steps)
         return spikes[node.name]
 
     def build_layer(self, layer: QuantisedLayer, integers: Integers) -> Parts:
@@ -150,7 +150,10 @@ class _Fire(torch.autograd.Function):
             later = torch.lerp(later, grad[step], slope[step], out=by_sum[step])
         by_sum = (by_sum.sum(0, keepdim=True) if len(sums) == 1 else by_sum).div_(theta)
         # Scaling the sums and theta together changes no spike.
-        return by_sum, -(by_sum * sums).sum((0, 1)).sum_to_size(theta.shape) / theta, None, None
+        return by_sum, -sum_to(by_sum * sums, theta.shape) / theta, None, None
+
+
+_fire: Callable[..., Tensor] = _Fire.apply
 
 
 def _frames_like(sums: Tensor, frames: int) -> Tensor:

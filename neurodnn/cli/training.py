@@ -34,7 +34,7 @@ def run(
 ) -> None:
     """Train, convert, simulate and export to Lava. The same command resumes an interrupted run."""
     with working(as_json) as figures:
-        chosen = chosen_recipe(recipe, {"data": data}, changes)
+        chosen = chosen_recipe(recipe, {"data": data, "hardware": None if recipe else {}}, changes)
         from neurodnn.pipeline.run import run_recipe
 
         if (results := run_recipe(chosen, output)) is None:
@@ -50,13 +50,16 @@ def train(
     weights: Weights = None,
     epochs: Epochs = None,
     relufy: Annotated[bool, typer.Option("--relufy", help="Anneal other activations into ReLU.")] = False,
+    hardware: Annotated[bool, typer.Option("--hardware", help="Go on to train the integer network itself.")] = False,
     changes: Changes = None,
     as_json: Json = False,
 ) -> None:
-    """Train a float model. The same command resumes an interrupted run."""
+    """Train a model. The same command resumes an interrupted run."""
     with working(as_json) as figures:
         options = _options(data, model, weights, epochs) | {"train.relufy": relufy or None}
         chosen = chosen_recipe(recipe, options, changes)
+        if hardware and not chosen.hardware:
+            chosen = chosen_recipe(recipe, options | {"hardware": {}}, changes)
         from neurodnn.pipeline.train import train_recipe
 
         trained = train_recipe(chosen, output)

@@ -59,7 +59,7 @@ class Conv:
     def reach(self, axis: int, positions: Array) -> Array:
         """`[position, tap]`: the source rows (axis 0) or columns (axis 1) that target positions read."""
         taps = np.arange(self.weight.shape[2 + axis]) * self.dilation[axis]
-        return positions[:, None] * self.stride[axis] - self.padding[axis] + taps
+        return np.asarray(positions[:, None] * self.stride[axis] - self.padding[axis] + taps)
 
     def overhang(self) -> Pair:
         """The zeros read below and to the right; negative where rows or columns go unread."""

@@ -1,29 +1,24 @@
 """The .snn file: safetensors arrays, with the structure as JSON in the header. See docs/formats.md."""
 
 import json
-from dataclasses import fields, is_dataclass
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import safetensors.numpy
 from safetensors import SafetensorError, safe_open
 
 from neurodnn.errors import NeuroDNNError
 from neurodnn.files import PathLike, replacing
-from neurodnn.ir.coding import Encoder, Readout
-from neurodnn.ir.linear import Array, Conv, Dense, Sparse
-from neurodnn.ir.network import Network, Population, Projection
+from neurodnn.ir.linear import Array
+from neurodnn.ir.network import Network
+from neurodnn.ir.records import DAMAGE, describe, rebuild
 
 FORMAT, VERSION = "neurodnn-network", 1
-
-_TYPES = {kind.__name__: kind for kind in (Network, Population, Projection, Encoder, Readout, Conv, Dense, Sparse)}
 
 
 def save(network: Network, path: PathLike) -> None:
     check_replaceable(path := Path(path))
     arrays: dict[str, Array] = {}
-    header = {"format": FORMAT, "version": str(VERSION), "network": json.dumps(_describe(network, "network", arrays))}
+    header = {"format": FORMAT, "version": str(VERSION), "network": json.dumps(describe(network, "network", arrays))}
     with replacing(path) as scratch:
         scratch.write_bytes(safetensors.numpy.save(arrays, header))
 
@@ -34,12 +29,12 @@ def load(path: PathLike) -> Network:
     try:
         if int(header["version"]) > VERSION:
             raise NeuroDNNError(f"It has format version {header['version']}, above {VERSION}. Upgrade NeuroDNN.")
-        network = _build(json.loads(header["network"]), safetensors.numpy.load_file(path))
+        network = rebuild(json.loads(header["network"]), safetensors.numpy.load_file(path))
         if not isinstance(network, Network):
             raise TypeError("it describes no network")
     except NeuroDNNError as error:
         raise NeuroDNNError(f"Cannot load {path}. {error}") from error
-    except (LookupError, TypeError, ValueError, AttributeError, RecursionError, SafetensorError) as error:
+    except (*DAMAGE, SafetensorError) as error:
         raise NeuroDNNError(f"{path} is damaged ({error!r}). Convert the model again.") from error
     return network
 
@@ -64,25 +59,3 @@ def _header(path: Path) -> dict[str, str]:
     if header.get("format") != FORMAT:
         raise NeuroDNNError(f"{path} holds tensors but no spiking network. `neurodnn convert` writes one.")
     return header
-
-
-def _describe(value: Any, key: str, arrays: dict[str, Array]) -> Any:
-    if isinstance(value, np.ndarray):
-        arrays[key] = value
-        return {"type": "array", "key": key}
-    if is_dataclass(value):
-        described = {f.name: _describe(getattr(value, f.name), f"{key}.{f.name}", arrays) for f in fields(value)}
-        return {"type": type(value).__name__, **described}
-    if isinstance(value, tuple | list):
-        return [_describe(item, f"{key}.{index}", arrays) for index, item in enumerate(value)]
-    return value.item() if isinstance(value, np.generic) else value
-
-
-def _build(value: Any, arrays: dict[str, Array]) -> Any:
-    if isinstance(value, list):
-        return tuple(_build(item, arrays) for item in value)
-    if not isinstance(value, dict) or "type" not in value:
-        return value
-    if value["type"] == "array":
-        return arrays[value["key"]]
-    return _TYPES[value["type"]](**{name: _build(item, arrays) for name, item in value.items() if name != "type"})

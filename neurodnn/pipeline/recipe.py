@@ -7,11 +7,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PositiveInt, field_validator, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from neurodnn.errors import NeuroDNNError
 from neurodnn.files import PathLike
-from neurodnn.training.settings import Architecture, Training
+from neurodnn.hardware.target import load_target
+from neurodnn.training.settings import Architecture, Hardware, Training
 from neurodnn.training.tables import Table, checked
 
 
@@ -31,7 +32,14 @@ class Model(Architecture):
 
 class Conversion(Table):
     steps: int | Literal["auto"] = "auto"
+    schedule: Literal["staged", "streaming"] = "staged"
     target: str = "loihi2"
+    tune: NonNegativeInt = 0
+
+    @field_validator("target")
+    @classmethod
+    def _known(cls, target: str) -> str:
+        return load_target(target).name
 
     @field_validator("steps", mode="before")
     @classmethod
@@ -54,8 +62,16 @@ class Recipe(Table):
     data: Annotated[str, Field(min_length=1)] = "digits"
     model: Model = Model()
     train: Training = Training()
+    hardware: Hardware | None = None
     convert: Conversion = Conversion()
     search: Search = Search()
+
+    @model_validator(mode="after")
+    def _deployed_as_trained(self) -> Self:
+        convert = self.convert
+        if self.hardware and ((convert.steps, convert.schedule, convert.tune) != ("auto", "staged", 0)):
+            raise ValueError("[hardware] trains the staged network that is deployed. Set only `target` in [convert]")
+        return self
 
 
 def read_recipe(path: PathLike | None = None) -> Recipe:
@@ -95,13 +111,11 @@ def _anchored(recipe: Recipe, folder: Path) -> Recipe:
     def anchor(path: str) -> str:
         return os.path.abspath(folder / os.path.expanduser(path))  # noqa: PTH100, PTH111 (pathlib raises on odd names)
 
-    model, convert = recipe.model, recipe.convert
+    model = recipe.model
     if model.source:
         path, name = split_spec(model.source)
         model = model.model_copy(update={"source": f"{anchor(path)}:{name}" if name else anchor(path)})
     if model.weights:
         model = model.model_copy(update={"weights": anchor(model.weights)})
-    if convert.target.endswith(".toml"):
-        convert = convert.model_copy(update={"target": anchor(convert.target)})
     data = recipe.data if recipe.data == "digits" else anchor(recipe.data)
-    return recipe.model_copy(update={"data": data, "model": model, "convert": convert})
+    return recipe.model_copy(update={"data": data, "model": model})

@@ -25,4 +25,5 @@ def run_recipe(recipe: Recipe, folder: Path) -> dict[str, Any] | None:
     network.save(folder / NETWORK)
     result = simulate(network, trained.data.test or validation or learn)
     export(network, folder / LAVA)
-    return result.figures() | {"network": str(folder / NETWORK), "export": str(folder / LAVA)}
+    floats = {key: value for key, value in trained.figures.items() if key.startswith("float_")}
+    return floats | result.figures() | {"network": str(folder / NETWORK), "export": str(folder / LAVA)}

@@ -53,7 +53,7 @@ def search_recipe(recipe: Recipe, folder: Path) -> dict[str, Any]:
 def _identity(recipe: Recipe, data: Data) -> dict[str, Any]:
     """What must stay the same for trials to be comparable. The number of trials may grow."""
     tables = recipe.model_dump(mode="json", exclude={"data": True, "train": PLACEMENT, "search": {"trials"}})
-    values = {f"{table}.{key}": value for table, held in tables.items() for key, value in held.items()}
+    values = {f"{table}.{key}": value for table, held in tables.items() for key, value in (held or {}).items()}
     return values | {"the data": survey(data.train).digest}
 
 
@@ -68,13 +68,13 @@ def _draw(space: list[Range | Choice], search: Search, trial: optuna.Trial) -> N
 
 def _objectives(recipe: Recipe, data: Data, folder: Path) -> tuple[float, float]:
     """The error (1 - accuracy, or the RMSE), and then synaptic operations or else the loss, which breaks ties."""
-    result = fit_recipe(recipe, data, folder)
+    result = fit_recipe(recipe, data, folder)[-1]
     learn, validation = validation_cut(data, recipe.train)
     score = result.score
     assert score and validation
     if recipe.search.objective == "accuracy":
         return score.error, score.loss
-    network = convert(result.model, learn, steps=recipe.convert.steps, target=recipe.convert.target)
+    network = convert(result.model, learn, **recipe.convert.model_dump())
     spiking = simulate(network, validation)
     error = spiking.rmse if spiking.accuracy is None else 1 - spiking.accuracy
     assert error is not None

@@ -1,6 +1,7 @@
 """Training a model that a caller passes, or the one that a recipe describes."""
 
 import copy
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,13 +9,18 @@ from typing import Any
 import numpy as np
 from torch import nn
 
+from neurodnn.converters.hardware_aware import train_for_chip
+from neurodnn.converters.prepare import prepare
+from neurodnn.converters.quantise.model import QuantisedModel
 from neurodnn.data.load import load_data
 from neurodnn.data.sources import as_data
 from neurodnn.data.split import Data
 from neurodnn.errors import NeuroDNNError
 from neurodnn.files import PathLike, claim_folder
 from neurodnn.pipeline.models import MODEL, Blueprint, Change, starting_model, write_folder
+from neurodnn.pipeline.quantised import QUANTISED, write_quantised
 from neurodnn.pipeline.recipe import Recipe
+from neurodnn.training.checkpoints import refuse_other_run
 from neurodnn.training.dead import dead_units
 from neurodnn.training.evaluate import Score, evaluate
 from neurodnn.training.loop import Fit
@@ -22,12 +28,12 @@ from neurodnn.training.probe import device_of, output_of
 from neurodnn.training.ranks import launch
 from neurodnn.training.samples import some_inputs, survey
 from neurodnn.training.seeding import seeded
-from neurodnn.training.settings import Training
 from neurodnn.training.tables import checked
 from neurodnn.training.tasks import find_task, outputs_for
 from neurodnn.training.teach import normalises, teach
 
 _DEAD_UNIT_SAMPLES = 512
+_HARDWARE = "hardware"
 
 
 @dataclass(frozen=True)
@@ -41,40 +47,48 @@ class Trained:
 
 
 def train(
-    model: nn.Module, data: Any, *, folder: PathLike | None = None, teacher: nn.Module | None = None, **settings: Any
+    model: nn.Module,
+    data: Any,
+    *,
+    folder: PathLike | None = None,
+    teacher: nn.Module | None = None,
+    hardware: Mapping[str, Any] | bool = False,
+    **settings: Any,
 ) -> nn.Module:
     """Train a copy of `model` and return it in eval mode. `settings` are the keys of a recipe's [train] table.
 
     A `folder` gets checkpoints, a metrics log and learning curves, and the same call resumes from it.
-    A `teacher`'s outputs are distilled into the model.
+    A `teacher`'s outputs are distilled into the model. With `hardware`, True or the keys of a [hardware] table,
+    training goes on for Loihi 2, and the result computes the very spike counts that `convert` then deploys.
     """
     if not isinstance(model, nn.Module):
         raise NeuroDNNError(f"A {type(model).__name__} cannot be trained. Give an instance of torch.nn.Module.")
-    training = checked(Training, settings, "the arguments of train")
+    values = {"train": settings, "hardware": {True: {}, False: None}[hardware] if type(hardware) is bool else hardware}
+    recipe = checked(Recipe, values, "the arguments of train")
     # Reading a shuffled DataLoader draws random numbers.
-    with seeded(training.seed, device_of(model)):
+    with seeded(recipe.train.seed, device_of(model)):
         data = as_data(data)
     place = None if folder is None else Path(folder)
-    return teach(copy.deepcopy(model).float(), data, training, folder=place, teacher=teacher).model
+    return _phases(copy.deepcopy(model).float(), data, recipe, place, teacher)[-1].model
 
 
 def train_recipe(recipe: Recipe, folder: Path) -> Trained:
     """Train the recipe's model into `folder`, or resume there, and score the chosen weights on the test split."""
     fabric, data = launch(recipe.train), load_data(recipe.data)
-    result = fit_recipe(recipe, data, folder)
-    model = result.model
-    x = some_inputs(data.train, _DEAD_UNIT_SAMPLES, device_of(model))
-    figures = _named(result.score, "validation_")
+    phases = fit_recipe(recipe, data, folder)
+    first, last = phases[0], phases[-1]
+    x = some_inputs(data.train, _DEAD_UNIT_SAMPLES, device_of(first.model))
+    figures = _named(last.score, "validation_")
     if data.test and data.test.read(np.arange(1)).y is not None:
-        find_task(output_of(model, x[:2]), survey(data.test).labels, result.task.loss)
-        score = evaluate(copy.deepcopy(model).to(fabric.device), data.test, result.task, fabric)
-        figures = _named(score, "") | {"samples": len(data.test)} | figures
-    figures |= {"epochs": len(result.history), "best_epoch": result.best_epoch, "dead_units": dead_units(model, x)}
-    return Trained(model, data, figures, fabric.is_global_zero)
+        find_task(output_of(first.model, x[:2]), survey(data.test).labels, first.task.loss)
+        scores = [evaluate(copy.deepcopy(p.model).to(fabric.device), data.test, p.task, fabric) for p in phases]
+        figures = _named(scores[-1], "") | _named(scores[0], "float_") | {"samples": len(data.test)} | figures
+    figures |= {"epochs": len(first.history), "best_epoch": first.best_epoch, "dead_units": dead_units(first.model, x)}
+    return Trained(last.model, data, figures, fabric.is_global_zero)
 
 
-def fit_recipe(recipe: Recipe, data: Data, folder: Path) -> Fit:
-    """Train the recipe's model on `data.train` and store it in `folder`."""
+def fit_recipe(recipe: Recipe, data: Data, folder: Path) -> list[Fit]:
+    """Train the recipe's model on `data.train` and store it in `folder`. Returns each phase's result."""
     settings, leader = recipe.train, launch(recipe.train).is_global_zero
     shape = data.train.read(np.arange(1)).x.shape[1:]
     outputs = 1 if recipe.model.source else outputs_for(survey(data.train).labels, settings.loss, len(data.classes))
@@ -82,11 +96,29 @@ def fit_recipe(recipe: Recipe, data: Data, folder: Path) -> Fit:
     asked: dict[Change, bool] = {"normalise": normalises(model, settings), "relufy": settings.relufy}
     changes = *blueprint.changes, *(change for change, wanted in asked.items() if wanted)
     if leader:
-        claim_folder(folder, [MODEL])
-    result = teach(model, data, settings, folder=folder)
+        claim_folder(folder, [MODEL, QUANTISED])
+        if not recipe.hardware and (folder / QUANTISED).exists():
+            refuse_other_run(folder, ["[hardware]"])
+    phases = _phases(model, data, recipe, folder, None)
     if leader:
-        write_folder(folder, result.model, blueprint.model_copy(update={"changes": changes}))
-    return result
+        write_folder(folder, phases[0].model, blueprint.model_copy(update={"changes": changes}))
+        if isinstance(phases[-1].model, QuantisedModel):
+            write_quantised(folder / QUANTISED, phases[-1].model)
+    return phases
+
+
+def _phases(model: nn.Module, data: Data, recipe: Recipe, folder: Path | None, teacher: nn.Module | None) -> list[Fit]:
+    """Float training, and then training for the chip if the recipe asks for it."""
+    if recipe.hardware and not recipe.train.relufy:
+        # Refuse a model that will not convert now, and not after its float training.
+        prepare(model, some_inputs(data.train, 4, device_of(model)))
+    if recipe.hardware and folder and launch(recipe.train).is_global_zero:
+        claim_folder(folder, [_HARDWARE])
+    floats = teach(model, data, recipe.train, folder=folder, teacher=teacher)
+    if not recipe.hardware:
+        return [floats]
+    place = folder and folder / _HARDWARE
+    return [floats, train_for_chip(floats.model, data, recipe.train, recipe.hardware, recipe.convert.target, place)]
 
 
 def _named(score: Score | None, prefix: str) -> dict[str, Any]:

@@ -5,8 +5,8 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from neurodnn.ir.linear import Array, Conv
-from neurodnn.ir.network import CLOCK, INPUT, Network, Projection
+from neurodnn.ir.linear import Array
+from neurodnn.ir.network import CLOCK, INPUT, Network
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class Wiring:
     feedback: dict[str, Array]
     # Multiplications of graded input by non-zero weights, for one sample.
     input_multiplies: int
-    # The share of all synapses whose weight is zero.
+    # The share of the model's own weights that are zero. A convolution's shared weight counts once.
     sparsity: float
 
     def synops(self, totals: dict[str, Array]) -> int:
@@ -40,7 +40,8 @@ def wiring(network: Network) -> Wiring:
             if source == projection.target:
                 feedback[source] = leaving
             elif source != CLOCK:
-                live, possible = live + int(leaving.sum()), possible + _synapses(projection)
+                weight = projection.synapses.weight
+                live, possible = live + int(np.count_nonzero(weight)), possible + weight.size
                 if source == INPUT:
                     multiplies += int(leaving.sum()) * network.encoder.duration
                 else:
@@ -53,11 +54,3 @@ def clock_operations(lowered: Network) -> int:
     """The clock's deliveries in one period."""
     ticks = np.array([stop - first for first, stop in lowered.clock])
     return sum(int(p.synapses.fan_out() @ ticks) for p in lowered.projections if p.source == CLOCK)
-
-
-def _synapses(projection: Projection) -> int:
-    synapses = projection.synapses
-    if not isinstance(synapses, Conv):
-        return synapses.weight.size
-    inside = np.count_nonzero(synapses.taps() < synapses.source[1] * synapses.source[2])
-    return int(inside) * synapses.weight.shape[0] * synapses.weight.shape[1]

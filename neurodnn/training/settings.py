@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from neurodnn.ir.validate import MAX_STEPS
 from neurodnn.training.tables import Table
 
 Share = Annotated[float, Field(ge=0, lt=1)]
@@ -74,3 +75,16 @@ class Training(Table):
     devices: PositiveInt = 1
     hosts: PositiveInt = 1
     checkpoint_seconds: NonNegativeFloat = 30.0
+
+
+class Hardware(Table):
+    """The quantised phase that can follow float training."""
+
+    epochs: PositiveInt = 10
+    steps: Annotated[int, Field(ge=1, le=MAX_STEPS)] = 4
+    weight_bits: Literal[8, 4, 2] = 8
+    learning_rate: PositiveFloat = 0.02
+    l1: NonNegativeFloat = 3.0
+    sparsity: Share = 0.0
+    activity: NonNegativeFloat = 0.0
+    distil: bool = True

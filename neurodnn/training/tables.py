@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
@@ -32,8 +32,9 @@ def keys(table: type[Table]) -> Iterator[str]:
     """Every key of `table` and of the tables in it, dotted."""
     for name, field in table.model_fields.items():
         yield name
-        if isinstance(field.default, Table):
-            yield from (f"{name}.{key}" for key in keys(type(field.default)))
+        for kind in (field.annotation, *get_args(field.annotation)):
+            if isinstance(kind, type(Table)) and issubclass(kind, Table):
+                yield from (f"{name}.{key}" for key in keys(kind))
 
 
 def unknown_key(table: type[Table], key: str) -> str:

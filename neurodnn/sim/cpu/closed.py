@@ -98,7 +98,7 @@ def _last_input(population: Population) -> int:
 def _rest(population: Population) -> Array:
     """Each neuron's voltage on the last step that may bring input, had there been none."""
     ramp = population.each(population.bias) * (_last_input(population) - population.start + 1)
-    return population.each(population.initial) + ramp
+    return np.asarray(population.each(population.initial) + ramp)
 
 
 def _worst_sums(network: Network, population: Population) -> tuple[Array, Array]:

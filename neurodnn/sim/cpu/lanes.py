@@ -89,7 +89,7 @@ class Lanes:
         return self._operate("mul", other)
 
     def __rsub__(self, other: Any) -> "Lanes":
-        return self * -1 + other
+        return (self * -1)._operate("add", other)
 
     __add__: Any = partialmethod(_operate, "add")
     __radd__ = __add__

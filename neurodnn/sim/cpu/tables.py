@@ -121,4 +121,5 @@ def _aligned(parts: list[Array]) -> Array:
     """Concatenate so that no entry straddles two cache lines."""
     size = sum(part.size for part in parts)
     room = np.empty(size + 32, np.int16)
-    return np.concatenate(parts, out=room[-room.ctypes.data % 64 // 2 :][:size].reshape(-1, parts[0].shape[1]))
+    entries: Array = room[-room.ctypes.data % 64 // 2 :][:size].reshape(-1, parts[0].shape[1])
+    return np.concatenate(parts, out=entries)

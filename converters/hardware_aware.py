@@ -1,0 +1,119 @@
+"""Training for the chip: the folded, integer network itself learns, under penalties on its weights and its spikes."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from neurodnn.converters.evaluate import project
+from neurodnn.converters.prepare import prepare
+from neurodnn.converters.quantise.calibrate import Calibrator, refit_ranges
+from neurodnn.converters.quantise.layer import Integers
+from neurodnn.converters.quantise.model import QuantisedModel
+from neurodnn.data.split import Data
+from neurodnn.hardware.target import load_target
+from neurodnn.ir.graph import MaxPool
+from neurodnn.ir.linear import Array
+from neurodnn.ir.network import INPUT
+from neurodnn.training.loop import Fit, fit
+from neurodnn.training.samples import validation_cut
+from neurodnn.training.settings import Hardware, Training
+
+# Pruning and the activity penalty reach their full strength after this share of training.
+SETTLING = 0.6
+PRUNINGS, RANGE_FITS = 60, 10
+# The first and last layers have few weights and matter most, so pruning takes theirs for this many times larger.
+END_LAYER_WEIGHT = 3
+
+
+def train_for_chip(
+    model: nn.Module, data: Data, training: Training, hardware: Hardware, target: str, folder: Path | None
+) -> Fit:
+    """Fold and calibrate a trained float model, and train the result. The Fit's model is a QuantisedModel."""
+    prepared = prepare(model, validation_cut(data, training)[0])
+    calibrator = Calibrator(prepared.graph, prepared.x, "staged", load_target(target))
+    learner = _Learner(calibrator.calibrated(hardware.steps, hardware.weight_bits), prepared.x, hardware)
+    # Adam's steps are in the weights' own units, which calibration has made alike for every layer.
+    changes = {"optimiser": "adam", "decay": "cosine", "decay_to": None, "l1": 0.0, "l2": 0.0, "patience": None}
+    settings = training.model_copy(update=changes | hardware.model_dump(include={"epochs", "learning_rate"}))
+    teacher = model if hardware.distil else None
+    result = fit(learner, data, settings, folder=folder, teacher=teacher, description="Training for the chip")
+    return Fit(learner.model, result.history, result.best_epoch, result.score, result.task)
+
+
+class _Learner(nn.Module):
+    """Adds pruning, penalties and fresh ranges to a QuantisedModel. Its buffers let a resumed run carry on."""
+
+    prunings: Tensor
+    range_fits: Tensor
+    first_synops: Tensor
+
+    def __init__(self, model: QuantisedModel, x: Array, hardware: Hardware) -> None:
+        super().__init__()
+        self.model, self.x, self.hardware, self.progress = model, x, hardware, 0.0
+        self.terms = [term for layer in model.layers.values() for term in layer.terms]
+        self.synops = torch.zeros(())
+        self.register_buffer("prunings", torch.tensor(0))
+        self.register_buffer("range_fits", torch.tensor(0))
+        with torch.no_grad():
+            self.register_buffer("first_synops", self._counting(torch.tensor(x[:64]))[1].clamp(min=1))
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not (self.training and self.hardware.activity):
+            output: Tensor = self.model(x)
+            return output
+        scores, self.synops = self._counting(x)
+        return self.model.finish(scores)
+
+    def penalty(self) -> Tensor:
+        weights = [term.weight for term in self.terms]
+        l1 = sum(weight.abs().sum() for weight in weights) * self.hardware.l1 / sum(map(torch.numel, weights))
+        return l1 + self.synops / self.first_synops * self.hardware.activity * min(1.0, self.progress / SETTLING)
+
+    @property
+    def settled(self) -> bool:
+        return self.progress == 1
+
+    @torch.no_grad()
+    def anneal(self, progress: float) -> None:
+        self.progress = progress
+        if (due := min(PRUNINGS, int(progress / SETTLING * PRUNINGS))) > self.prunings and self.hardware.sparsity:
+            self._prune(self.hardware.sparsity * (1 - (1 - self.prunings.fill_(due).item() / PRUNINGS) ** 3))
+        # The last fit comes before the end, so that the weights can settle on their final rounding.
+        if (due := min(RANGE_FITS - 1, int(progress * RANGE_FITS))) > self.range_fits:
+            self.range_fits.fill_(due)
+            refit_ranges(self.model, self.x if due == RANGE_FITS - 1 else self.x[:256])
+
+    def _counting(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The scores, and a sample's mean synaptic operations, with a gradient for both spikes and weights."""
+        synops, rates = x.new_zeros(()), dict[str, Tensor]()
+        for node, activity, integers in self.model.run(x):
+            if not isinstance(node, MaxPool):
+                synops = synops + self._deliveries(node.name, integers, rates)
+            rates[node.name] = activity.mean((0, 1)).float()
+        return activity, synops
+
+    def _deliveries(self, name: str, integers: Integers, rates: dict[str, Tensor]) -> Tensor:
+        layer, total = self.model.layers[name], integers.scale.new_zeros(())
+        with torch.autocast(integers.scale.device.type, enabled=False):
+            for term, weight in zip(layer.terms, integers.weights, strict=True):
+                if term.source != INPUT:
+                    size = term.weight.abs() * term.kept
+                    live = (weight != 0) + (size - size.detach())
+                    total = total + project(term.linear, live, rates[term.source][None], layer.layer.shape).sum()
+        return total
+
+    def _prune(self, share: float) -> None:
+        """Keep the weights that are largest for their layer, until `share` of the network's are gone."""
+        last, sizes = self.model.layers[self.model.graph.nodes[-1].name].terms, []
+        for term in self.terms:
+            size = term.weight.abs() * term.kept
+            favour = END_LAYER_WEIGHT if term.source == INPUT or term in last else 1
+            sizes.append(size * favour / size.square().mean().sqrt().clamp(min=1e-30))
+        everything = torch.cat([size.flatten() for size in sizes])
+        pooling = sum(node.window.weight.size for node in self.model.graph.nodes if isinstance(node, MaxPool))
+        gone = min(len(everything), int(np.ceil(share * (len(everything) + pooling))))
+        largest_gone = everything.kthvalue(max(1, gone)).values
+        for term, size in zip(self.terms, sizes, strict=True):
+            term.kept &= size > largest_gone

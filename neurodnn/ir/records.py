@@ -1,0 +1,41 @@
+"""Graphs and networks as JSON plus named arrays, and back."""
+
+from collections.abc import Mapping
+from dataclasses import fields, is_dataclass
+from typing import Any
+
+import numpy as np
+
+from neurodnn.ir.coding import Encoder, Readout
+from neurodnn.ir.graph import Graph, Layer, MaxPool, Term
+from neurodnn.ir.linear import Array, Conv, Dense, Sparse
+from neurodnn.ir.network import Network, Population, Projection
+
+# What `rebuild` raises for a description that was damaged.
+DAMAGE = (LookupError, TypeError, ValueError, AttributeError, RecursionError)
+
+_KINDS = (Network, Population, Projection, Encoder, Readout, Conv, Dense, Sparse, Graph, Layer, MaxPool, Term)
+_NAMED = {kind.__name__: kind for kind in _KINDS}
+
+
+def describe(value: Any, key: str, arrays: dict[str, Array]) -> Any:
+    """The value as JSON. Its arrays go into `arrays`, under names that begin with `key`."""
+    if isinstance(value, np.ndarray):
+        arrays[key] = value
+        return {"type": "array", "key": key}
+    if is_dataclass(value):
+        described = {f.name: describe(getattr(value, f.name), f"{key}.{f.name}", arrays) for f in fields(value)}
+        return {"type": type(value).__name__, **described}
+    if isinstance(value, tuple | list):
+        return [describe(item, f"{key}.{index}", arrays) for index, item in enumerate(value)]
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def rebuild(value: Any, arrays: Mapping[str, Array]) -> Any:
+    if isinstance(value, list):
+        return tuple(rebuild(item, arrays) for item in value)
+    if not isinstance(value, dict) or "type" not in value:
+        return value
+    if value["type"] == "array":
+        return arrays[value["key"]]
+    return _NAMED[value["type"]](**{name: rebuild(item, arrays) for name, item in value.items() if name != "type"})

@@ -1,0 +1,37 @@
+"""A model that was trained for the chip, as a file. It holds its own graph, so it needs none of the user's code."""
+
+from pathlib import Path
+
+import torch
+
+from neurodnn.converters.quantise.model import QuantisedModel
+from neurodnn.converters.quantise.staged import Staged
+from neurodnn.errors import NeuroDNNError
+from neurodnn.hardware.target import load_target
+from neurodnn.ir.linear import Array
+from neurodnn.ir.records import DAMAGE, describe, rebuild
+from neurodnn.training.stored import retrieve, store
+
+QUANTISED = "quantised.safetensors"
+
+_STATE = "state."
+
+
+def write_quantised(path: Path, model: QuantisedModel) -> None:
+    arrays: dict[str, Array] = {}
+    description = {name: describe(getattr(model, name), name, arrays) for name in ("graph", "encoder", "weight_bits")}
+    tensors = {name: torch.tensor(array) for name, array in arrays.items()} | model.state_dict(prefix=_STATE)
+    store(path, "quantised", tensors, description | {"steps": model.schedule.steps, "target": model.target.name})
+
+
+def read_quantised(path: Path) -> QuantisedModel:
+    tensors, description = retrieve(path, "quantised")
+    try:
+        arrays, target = {name: t.numpy() for name, t in tensors.items()}, load_target(description["target"])
+        graph, encoder = (rebuild(description[name], arrays) for name in ("graph", "encoder"))
+        schedule = Staged(graph, description["steps"], target)
+        model = QuantisedModel(graph, encoder, schedule, target, description["weight_bits"])
+        model.load_state_dict({k.removeprefix(_STATE): t for k, t in tensors.items() if k.startswith(_STATE)})
+    except (*DAMAGE, RuntimeError) as error:
+        raise NeuroDNNError(f"{path} is damaged. Run the same training command to write it again.") from error
+    return model.eval()

@@ -1,0 +1,21 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from neurodnn.converters.lava.environment import lava_python
+from neurodnn.errors import LavaError
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def lava():
+    """Lava's interpreter. In CI its absence is a failure."""
+    try:
+        return lava_python()
+    except LavaError as error:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip(str(error))

@@ -1,0 +1,91 @@
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.numpy
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from networks import inputs, staged_network, wild_network
+
+import neurodnn as nd
+
+STORED = Path(__file__).parent / "stored"
+
+
+def rewrite(path, change):
+    with safetensors.safe_open(path, "numpy") as file:
+        header = file.metadata()
+    arrays = safetensors.numpy.load_file(path)
+    change(header, arrays)
+    path.write_bytes(safetensors.numpy.save(arrays, header))
+
+
+@settings(max_examples=25)
+@given(seed=st.integers(0, 2**32))
+def test_saved_networks_load_with_the_same_spikes(tmp_path, seed):
+    network = replace(wild_network(seed), classes=("type", 'a "b"\n'), ledger={"headroom": 2.0})
+    network.save(tmp_path / "n.snn")
+    loaded, x = nd.load(tmp_path / "n.snn"), inputs(network, 2)
+    before, after = (nd.simulate(n, x, record=True) for n in (network, loaded))
+    np.testing.assert_equal([after.output, after.spikes], [before.output, before.spikes])
+    assert (loaded.classes, loaded.ledger) == (network.classes, network.ledger)
+
+
+@pytest.mark.parametrize("schedule", ["staged", "streaming"])
+def test_version_1_files_give_their_recorded_results(schedule):
+    recorded = json.loads((STORED / "v1.json").read_text())[schedule]
+    network = nd.load(STORED / f"v1_{schedule}.snn")
+    result = nd.simulate(network, np.linspace(0, 1, 72, dtype=np.float32).reshape(2, 1, 6, 6))
+    np.testing.assert_allclose(result.output, recorded["output"], rtol=1e-6)
+    assert result.synops == recorded["synops"]
+
+
+@settings(max_examples=150)
+@given(place=st.floats(0, 1, exclude_max=True), byte=st.sampled_from(b'0189-"{[.e'), cut=st.booleans())
+def test_damage_gives_a_clear_error_or_a_network_that_runs_alike_everywhere(tmp_path, place, byte, cut):
+    path = tmp_path / "n.snn"
+    path.unlink(missing_ok=True)
+    staged_network(3).save(path)
+    content = bytearray(path.read_bytes())
+    at = int(place * (len(content) if cut else 8 + int.from_bytes(content[:8], "little")))
+    content[at:] = b"" if cut else bytes([byte]) + content[at + 1 :]
+    path.write_bytes(content)
+    try:
+        network = nd.load(path)
+    except nd.NeuroDNNError as error:
+        assert "n.snn" in str(error)
+    else:
+        x = inputs(network, 2)
+        np.testing.assert_array_equal(
+            nd.simulate(network, x).output, nd.simulate(network, x, backend="reference").output
+        )
+
+
+def test_newer_versions_ask_for_an_upgrade(tmp_path):
+    staged_network(0).save(tmp_path / "n.snn")
+    rewrite(tmp_path / "n.snn", lambda header, _: header.update(version="2"))
+    with pytest.raises(nd.NeuroDNNError, match="Upgrade"):
+        nd.load(tmp_path / "n.snn")
+
+
+def test_weights_of_another_shape_are_refused(tmp_path):
+    key = "network.projections.0.synapses.weight"
+    staged_network(0).save(tmp_path / "n.snn")
+    rewrite(tmp_path / "n.snn", lambda _, arrays: arrays.update({key: arrays[key][1:]}))
+    with pytest.raises(nd.NeuroDNNError, match="wrong shape"):
+        nd.load(tmp_path / "n.snn")
+
+
+def test_saving_replaces_networks_only(tmp_path):
+    weights = tmp_path / "weights.safetensors"
+    safetensors.numpy.save_file({"w": np.ones(3)}, weights)
+    with pytest.raises(nd.NeuroDNNError, match="not a network"):
+        staged_network(0).save(weights)
+    assert safetensors.numpy.load_file(weights)["w"].sum() == 3
+
+
+def test_a_network_cannot_be_changed_behind_its_simulator():
+    with pytest.raises(ValueError, match="read-only"):
+        staged_network(0).projections[0].synapses.weight[0] = 1
