@@ -3,11 +3,12 @@
 from pathlib import Path
 from typing import Any
 
-from neurodnn.converters.lava.folder import Verification, verify_folder, write_folder
+from neurodnn.converters.lava.folder import NETWORK, Verification, verify_folder, write_folder
 from neurodnn.data.sources import as_source, sample
 from neurodnn.errors import NeuroDNNError
 from neurodnn.files import PathLike
 from neurodnn.ir.network import Network, as_network
+from neurodnn.ir.storage import load
 from neurodnn.progress import task
 
 FORMATS = ("lava",)
@@ -36,4 +37,5 @@ def verify(folder: PathLike, data: Any = None, samples: int = VERIFIED_SAMPLES) 
     """Run an exported folder's script in Lava, on its golden inputs or on up to `samples` of `data`."""
     if not isinstance(samples, int) or samples < 1:
         raise NeuroDNNError(f"samples is {samples!r}. Give a whole number from 1.")
-    return verify_folder(Path(folder), None if data is None else sample(as_source(data, "test"), samples).x)
+    shape = None if data is None else load(Path(folder, NETWORK)).encoder.shape
+    return verify_folder(Path(folder), None if data is None else sample(as_source(data, "test", shape), samples).x)

@@ -1,52 +1,52 @@
-"""Folders of IDX files, as MNIST and its relatives come."""
+"""IDX files, as MNIST and its relatives come."""
 
 import gzip
+import io
 import math
 import re
-import zlib
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from neurodnn.data.split import Data, Split, array_split
+from neurodnn.data.tree import Name, Tree, check_unpacked, reading
 from neurodnn.errors import NeuroDNNError
 
-_NAME = re.compile(r"(?!\.)(?P<split>.*?)(?P<kind>images|labels)[-._]idx\d[-._]ubyte(\.gz)?", re.IGNORECASE)
+_NAME = re.compile(r"(?P<split>.*?)(?P<kind>images|labels)[-._]idx\d[-._]ubyte(\.gz)?", re.IGNORECASE)
 _UNSIGNED_BYTES = b"\0\0\x08"
 
 
-def idx_files(folder: Path) -> dict[tuple[str, str], Path]:
-    """The folder's IDX files by (name prefix, "images" or "labels")."""
-    matches = ((_NAME.fullmatch(path.name), path) for path in sorted(folder.iterdir(), reverse=True) if path.is_file())
-    return {(match["split"].lower(), match["kind"].lower()): path for match, path in matches if match}
-
-
-def read_idx(folder: Path) -> Data:
-    files = idx_files(folder)
-    prefixes = sorted(prefix for prefix, kind in files if kind == "images")
-    tests = [prefix for prefix in prefixes if "test" in prefix or "t10k" in prefix]
-    trains = [prefix for prefix in prefixes if prefix not in tests]
-    if not prefixes or len(tests) > 1 or len(trains) > 1:
+def read_idx(tree: Tree) -> Data | None:
+    """None, if the tree has no IDX files."""
+    matches = {name: match for name in tree.files if (match := _NAME.fullmatch(name[-1]))}
+    if not matches:
+        return None
+    top = min(map(len, matches))
+    files = {(n[:-1], m["split"].lower(), m["kind"].lower()): n for n, m in matches.items() if len(n) == top}
+    sets = [(folder, prefix) for folder, prefix, kind in files if kind == "images"]
+    tests = [(folder, prefix) for folder, prefix in sets if "test" in prefix or "t10k" in prefix]
+    trains = [found for found in sets if found not in tests]
+    if not sets or len(tests) > 1 or len(trains) > 1:
         raise NeuroDNNError(
-            f"{folder} holds {len(prefixes)} IDX image files. Keep one for training, one for testing, or one of each."
+            f"{tree.root} holds {len(sets)} IDX image files. Keep one for training, one for testing, or one of each."
         )
 
-    def split(prefix: str) -> Split:
-        images, labels = _read(files[prefix, "images"]), files.get((prefix, "labels"))
-        return array_split(images[:, None] if images.ndim == 3 else images, labels and _read(labels).astype(np.int64))
+    def split(folder: Name, prefix: str) -> Split:
+        images, labels = _read(tree, files[folder, prefix, "images"]), files.get((folder, prefix, "labels"))
+        y = None if labels is None else _read(tree, labels).astype(np.int64)
+        return array_split(images[:, None] if images.ndim == 3 else images, y)
 
-    return Data(*map(split, trains + tests))
+    return Data(*(split(*found) for found in trains + tests))
 
 
-def _read(path: Path) -> NDArray[Any]:
-    try:
-        raw = gzip.decompress(path.read_bytes()) if path.suffix.lower() == ".gz" else path.read_bytes()
-    except (OSError, EOFError, zlib.error) as error:
-        raise NeuroDNNError(f"Cannot read {path}: {error}. Download it again.") from error
-    header = 4 + 4 * int.from_bytes(raw[3:4])
-    shape = [int.from_bytes(raw[at : at + 4]) for at in range(4, header, 4)]
-    if not raw.startswith(_UNSIGNED_BYTES) or not 1 <= len(shape) <= 4 or len(raw) != header + math.prod(shape):
-        raise NeuroDNNError(f"{path} is not a whole IDX file of unsigned bytes. Download it again.")
-    return np.frombuffer(raw, np.uint8, offset=header).reshape(shape)
+def _read(tree: Tree, name: Name) -> NDArray[Any]:
+    path, stored = tree.place(name), io.BytesIO(tree.read(name))
+    with reading(path), gzip.open(stored) if path.suffix.lower() == ".gz" else stored as file:
+        magic = file.read(4)
+        shape = [int.from_bytes(file.read(4)) for _ in range(int.from_bytes(magic[3:]))]
+        if magic.startswith(_UNSIGNED_BYTES) and 1 <= len(shape) <= 4:
+            check_unpacked(math.prod(shape), path)
+            if len(raw := file.read(math.prod(shape) + 1)) == math.prod(shape):
+                return np.frombuffer(raw, np.uint8).reshape(shape)
+    raise NeuroDNNError(f"{path} is not a whole IDX file of unsigned bytes. Download it again.")

@@ -1,84 +1,93 @@
-"""Folders of images: `SPLIT/CLASS/image`, `CLASS/image`, or unlabelled images alone. Files are read on demand."""
+"""Trees of images: `SPLIT/CLASS/image`, `CLASS/image`, or images alone. They are decoded on demand."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
-from typing import Any
+import io
+import re
+from collections import defaultdict
+from itertools import pairwise
+from pathlib import PurePosixPath
 
-import numpy as np
-from numpy.typing import NDArray
-from PIL import Image
+from PIL import Image, UnidentifiedImageError
 
-from neurodnn.data.split import Data, Indices, Split
+from neurodnn.data.items import item_split
+from neurodnn.data.split import Data, Split
+from neurodnn.data.tree import Name, Tree
 from neurodnn.errors import NeuroDNNError
 
-_SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+_SUFFIXES = {".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+# Pillow goes by content, and would hand some other formats to outside programs.
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP")
 _TRAIN = ("train", "training", "calibration")
 _TEST = ("test", "testing", "val", "valid", "validation")
-_MODE_SAMPLE = 64
+# A leading number is usually a serial number. Before a WordNet synset, it is ImageNet's class.
+_IMAGENET = re.compile(r"(\d{1,3})_(n\d{8})(?!\d)")
+
+# Each image with the name of its class folder, which is empty if it has none.
+Listing = dict[Name, str]
 
 
-def read_images(root: Path) -> Data:
-    """Classes are numbered in the alphabetical order of their folders, over both splits."""
-    folders = {path.name.lower(): path for path in root.iterdir() if path.is_dir()}
-    named = [next((folders[name] for name in names if name in folders), None) for names in (_TRAIN, _TEST)]
-    listings = [_list(folder) for folder in [folder for folder in named if folder] or [root]]
-    classes = tuple(sorted({name for listing in listings for _, name in listing if name}))
-    numbers = {name: number for number, name in enumerate(classes)}
-    mode, size = _format([path for listing in listings for path, _ in listing])
+def read_images(tree: Tree) -> Data | None:
+    """None, if the tree has no images. Classes are numbered in the alphabetical order of their folders."""
+    names = [name for name in tree.files if PurePosixPath(name[-1]).suffix.lower() in _SUFFIXES]
+    if not names:
+        return None
+    listings = _splits(names)
+    classes = tuple(sorted({folder for listing in listings for folder in listing.values() if folder}))
+    numbers = {folder: number for number, folder in enumerate(classes)}
+    # A split with one class looks like a wrapping folder, until the other split names that class.
+    for listing in listings:
+        if not any(listing.values()) and all(len(name) > 1 and name[-2] in numbers for name in listing):
+            listing.update({name: name[-2] for name in listing})
+    labels = {name: numbers[folder] for listing in listings for name, folder in listing.items() if folder}
+    labels = labels or _imagenet_labels([name for listing in listings for name in listing])
 
-    def split(listing: list[tuple[Path, str]]) -> Split:
-        labels = np.array([numbers[name] for _, name in listing]) if listing[0][1] else None
+    def split(names: list[Name]) -> Split:
+        return item_split(len(names), lambda index: (_decode(tree, names[index]), labels.get(names[index])), classes)
 
-        def fetch(indices: Indices) -> tuple[Any, Any]:
-            x = np.stack([_pixels(listing[i][0], mode, size) for i in indices])
-            return x, None if labels is None else labels[indices]
-
-        return Split(len(listing), fetch, classes)
-
-    return Data(*map(split, listings))
-
-
-def _list(folder: Path) -> list[tuple[Path, str]]:
-    """Each image with its class name, which is empty when the folder has no class folders."""
-    labelled, loose = [], []
-    for path in sorted(folder.rglob("*")):
-        parts = path.parts[len(folder.parts) :]
-        if path.suffix.lower() in _SUFFIXES and not any(part.startswith((".", "__MACOSX")) for part in parts):
-            if len(parts) > 1:
-                labelled.append((path, parts[0]))
-            else:
-                loose.append((path, ""))
-    if not labelled and not loose:
-        raise NeuroDNNError(f"{folder} holds no images and no IDX files. Check the path.")
-    return labelled or loose
+    return Data(*(split(list(listing)) for listing in listings))
 
 
-def _format(paths: list[Path]) -> tuple[str, tuple[int, int]]:
-    """The mode and size to read all images in: grey, unless any of an even sample is in colour."""
-    formats = []
-    for path in paths[:: max(1, len(paths) // _MODE_SAMPLE)]:
-        with _opened(path) as image:
-            formats.append((Image.getmodebase(image.mode), image.size))
-    return "L" if all(base == "L" for base, _ in formats) else "RGB", formats[0][1]
+def _splits(names: list[Name]) -> list[Listing]:
+    folders, depth = _folders(names, 0)
+    plain = {folder.lower() for folder, held in folders.items() if all(len(name) == depth + 2 for name in held)}
+    # Beside other folders of images, "train" is a class of vehicle.
+    if plain & {*_TRAIN, *_TEST} and plain - {*_TRAIN, *_TEST}:
+        return [_listing(names, 0)]
+    found = []
+    for spellings in (_TRAIN, _TEST):
+        options = [_listing(held, depth + 1) for s in spellings for f, held in folders.items() if f.lower() == s]
+        found += sorted(options, key=lambda listing: not any(listing.values()))[:1]
+    return found or [_listing(names, 0)]
 
 
-def _pixels(path: Path, mode: str, size: tuple[int, int]) -> NDArray[np.uint8]:
-    with _opened(path) as image:
-        if image.size != size:
-            raise NeuroDNNError(
-                f"{path} is {image.width}x{image.height}, but the first image is {size[0]}x{size[1]}. "
-                "Resize the images to the size that the model takes."
-            )
-        if image.mode.startswith(("I", "F")):
-            raise NeuroDNNError(f"{path} has more than 8 bits a channel. Scale such images into an .npz file.")
-        return np.atleast_3d(np.asarray(image.convert(mode))).transpose(2, 0, 1)
+def _listing(names: list[Name], depth: int) -> Listing:
+    return {name: folder for folder, held in _folders(names, depth)[0].items() for name in held}
 
 
-@contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
+def _folders(names: list[Name], depth: int) -> tuple[dict[str, list[Name]], int]:
+    """Images by their folder at the first depth that has several, or under "" if most are in none; and that depth."""
+    folders = defaultdict(list)
+    for name in names:
+        folders[name[depth] if len(name) > depth + 1 else ""].append(name)
+    loose = folders.pop("", [])
+    if 2 * len(loose) > len(names):
+        return {"": loose}, depth
+    return _folders(folders.popitem()[1], depth + 1) if len(folders) == 1 else (folders, depth)
+
+
+def _imagenet_labels(names: list[Name]) -> dict[Name, int]:
+    """ImageNet numbers its synsets in order, so numbers that do not rise with them are something else."""
+    matches = {name: match for name in names if (match := _IMAGENET.match(name[-1]))}
+    pairs = sorted({(int(match[1]), match[2]) for match in matches.values()})
+    rising = all(a[0] < b[0] and a[1] < b[1] for a, b in pairwise(pairs))
+    return {name: int(match[1]) for name, match in matches.items()} if rising and len(matches) == len(names) else {}
+
+
+def _decode(tree: Tree, name: Name) -> Image.Image:
     try:
-        with Image.open(path) as image:
-            yield image
-    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
-        raise NeuroDNNError(f"Cannot read the image {path}: {error}. Replace or remove it.") from error
+        image = Image.open(io.BytesIO(tree.read(name)), formats=_FORMATS)
+        image.load()
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+        cause = "it is empty, damaged or no image" if isinstance(error, UnidentifiedImageError) else error
+        raise NeuroDNNError(f"Cannot read the image {tree.place(name)}: {cause}. Replace or remove it.") from error
+    image.info["path"] = tree.place(name)
+    return image

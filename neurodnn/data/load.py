@@ -4,28 +4,35 @@ from pathlib import Path
 
 import numpy as np
 
-from neurodnn.data.idx import idx_files, read_idx
+from neurodnn.data.cifar import read_cifar
+from neurodnn.data.idx import read_idx
 from neurodnn.data.images import read_images
 from neurodnn.data.npz import read_npy, read_npz
 from neurodnn.data.split import Data, array_split
+from neurodnn.data.table import read_csv
+from neurodnn.data.tree import open_tree
 from neurodnn.errors import NeuroDNNError
 from neurodnn.files import PathLike
 
+_FILE_READERS = {".npz": read_npz, ".npy": read_npy, ".csv": read_csv, ".tsv": read_csv}
+
 
 def load_data(source: PathLike) -> Data:
-    """Open "digits", a folder of IDX files, a folder of images, or an .npz or .npy file."""
+    """Open "digits"; an .npz, .npy or CSV file; or a folder or archive of IDX files, CIFAR batches or images."""
     if source == "digits":
         return _digits()
     path = Path(source).expanduser()
-    if path.is_dir():
-        return read_idx(path) if idx_files(path) else read_images(path)
-    if not path.exists():
-        raise NeuroDNNError(f"There is no data at {path}. Check the path.")
-    if path.suffix.lower() == ".npz":
-        return read_npz(path)
-    if path.suffix.lower() == ".npy":
-        return read_npy(path)
-    raise NeuroDNNError(f"Cannot read {path} as data. Give a folder of IDX files or images, or an .npz or .npy file.")
+    if not str(source) or not path.exists():
+        raise NeuroDNNError(f"There is no data at {str(source)!r}. Check the path.")
+    if path.is_file() and (reader := _FILE_READERS.get(path.suffix.lower())):
+        return reader(path)
+    tree = open_tree(path)
+    if data := read_idx(tree) or read_cifar(tree) or read_images(tree):
+        return data
+    raise NeuroDNNError(
+        f"Cannot read {path} as data. Give an .npz, .npy or .csv file, or a folder, tar or zip archive that holds "
+        "images, IDX files or CIFAR's binary batches."
+    )
 
 
 def _digits() -> Data:

@@ -1,32 +1,46 @@
-"""NumPy's .npz and .npy files."""
+"""NumPy's .npz and .npy files. Arrays of objects are refused, since they are pickles."""
 
-import zipfile
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from tokenize import TokenError
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from neurodnn.data.split import Data, array_split
+from neurodnn.data.items import INPUT_NAMES, LABEL_NAMES
+from neurodnn.data.layout import CHANNELS
+from neurodnn.data.split import Data, Split, array_split, as_array
+from neurodnn.data.tree import check_unpacked, reading
 from neurodnn.errors import NeuroDNNError
+
+_TRAIN = ("{}_train", "train_{}", "{}")
+_TEST = ("{}_test", "test_{}", "{}_val", "val_{}")
 
 
 def read_npz(path: Path) -> Data:
-    """Read `x` and `y`, or Keras's `x_train`, `y_train`, `x_test` and `y_test`, in any letter case."""
+    """Read `x` and `y`, Keras's `x_train`, `y_train`, `x_test` and `y_test`, the like of those, or a lone array."""
     with _reading(path), path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
-        names = {name.lower(): name for name in archive.files}
-        train = "_train" if "x_train" in names else ""
-        splits = [
-            array_split(_channels_first(archive[names[f"x{part}"]]), archive.get(names.get(f"y{part}", "")))
-            for part in (train, "_test")
-            if f"x{part}" in names
-        ]
+        assert archive.zip is not None
+        check_unpacked(sum(member.file_size for member in archive.zip.infolist()), path)
+        keys = {key.lower(): key for key in archive.files}
+
+        def split(patterns: tuple[str, ...]) -> Split | None:
+            for pattern in patterns:
+                x, y = (
+                    [keys[k] for k in map(pattern.format, names) if k in keys] for names in (INPUT_NAMES, LABEL_NAMES)
+                )
+                if x:
+                    return array_split(_channels_first(archive[x[0]]), archive[y[0]] if y else None)
+            return None
+
+        splits = [found for found in map(split, (_TRAIN, _TEST)) if found]
+        if not splits and len(keys) == 1:
+            splits = [array_split(_channels_first(archive[archive.files[0]]))]
     if not splits:
         raise NeuroDNNError(
-            f"{path} holds {', '.join(names.values()) or 'nothing'}. Name its arrays x and y, or x_train, y_train, "
+            f"{path} holds {', '.join(keys.values()) or 'nothing'}. Name its arrays x and y, or x_train, y_train, "
             "x_test and y_test."
         )
     return Data(*splits)
@@ -40,16 +54,18 @@ def read_npy(path: Path) -> Data:
 
 @contextmanager
 def _reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise NeuroDNNError(f"Cannot read {path}: {error}. Save it again, with arrays of numbers only.") from error
+    with reading(path):
+        try:
+            yield
+        except (TokenError, SyntaxError, TypeError) as error:
+            raise ValueError("an array's header is damaged") from error
 
 
-def _channels_first(x: NDArray[Any]) -> NDArray[Any]:
+def _channels_first(stored: Any) -> NDArray[Any]:
     """Bring 8-bit `[N, H, W]` and any `[N, H, W, 1 or 3]` images to `[N, C, H, W]`."""
+    x = as_array(stored)
     if x.ndim == 3 and x.dtype == np.uint8:
         return x[:, None]
-    if x.ndim == 4 and x.shape[3] in (1, 3) and x.shape[1] not in (1, 3):
+    if x.ndim == 4 and x.shape[3] in CHANNELS and x.shape[1] not in CHANNELS:
         return x.transpose(0, 3, 1, 2)
     return x

@@ -2,18 +2,23 @@
 
 import bisect
 import hashlib
+import math
 import os
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from itertools import islice
 from operator import itemgetter
 from typing import Any, Literal
 
 import numpy as np
 
+from neurodnn.data.items import item_split, stack, unpack
+from neurodnn.data.layout import fitted, laid_out, picture_shape
 from neurodnn.data.load import load_data
-from neurodnn.data.split import Batch, Data, Indices, Split, array_split, as_array, as_batch
+from neurodnn.data.pictures import is_picture, usual_shape
+from neurodnn.data.split import Batch, Data, Indices, Split, array_split, as_batch
 from neurodnn.errors import NeuroDNNError
+from neurodnn.ir.linear import Shape
 
 Part = Literal["train", "test"]
 
@@ -23,45 +28,36 @@ POOL = 8192
 
 @dataclass(frozen=True)
 class Stream:
-    """Batches that can only be read in order, as a DataLoader gives them."""
+    """Batches that can only be read in order, as a DataLoader gives them. They are brought to `shape`, if given."""
 
     items: Iterable[Any]
     batched: bool
     classes: tuple[str, ...]
+    shape: Shape | None = None
 
     def __iter__(self) -> Iterator[Batch]:
-        empty = True
+        empty, drawn = True, self.shape and picture_shape(self.shape)
         for item in self.items:
             empty = False
-            yield as_batch(*(_unpack(item) if self.batched else _stack([item])))
+            x, y = unpack(item)
+            if not self.batched:
+                drawn = drawn or (usual_shape([x]) if is_picture(x) else None)
+                x, y = stack([item], drawn)
+            x, y = as_batch(x, y)
+            yield Batch(laid_out(x, self.shape) if self.shape else x, y)
         if empty:
             raise NeuroDNNError("The data holds no samples. Give at least one.")
 
 
-def as_source(data: Any, part: Part) -> Split | Stream:
-    """The given part of `data`; everything, where it has no such part."""
-    if isinstance(data, str | os.PathLike):
-        data = load_data(data)
-    if isinstance(data, Data):
-        return data.test if part == "test" and data.test else data.train
-    if isinstance(data, Split | Stream):
-        return data
-    if isinstance(data, tuple) and len(data) == 2:
-        return array_split(*data)
-    if hasattr(data, "__array__"):
-        return array_split(data)
-    if isinstance(data, list):
-        return _from_list(data)
-    classes = tuple(map(str, getattr(getattr(data, "dataset", data), "classes", ())))
-    if hasattr(data, "__getitem__") and hasattr(data, "__len__") and not isinstance(data, Iterable):
-        return Split(len(data), lambda indices: _stack([data[int(i)] for i in indices]), classes)
-    if isinstance(data, Iterable) and not isinstance(data, dict):
-        # An IterableDataset yields single samples, and inherits __getitem__; a DataLoader yields batches.
-        return Stream(data, not hasattr(data, "__getitem__"), classes)
-    raise NeuroDNNError(
-        f"A {type(data).__name__} is not data. Give an array or tensor, a pair (x, y), a path, a Dataset or a "
-        "DataLoader."
-    )
+def as_source(data: Any, part: Part, shape: Shape | None = None) -> Split | Stream:
+    """The given part of `data`; everything, where it has no such part.
+
+    `shape` is what the model or network takes. Pictures are drawn at it, and other samples laid out as it if they can.
+    """
+    source = _source(data, part)
+    if shape is None:
+        return source
+    return replace(source, shape=shape) if isinstance(source, Stream) else fitted(source, shape)
 
 
 def as_data(data: Any) -> Data:
@@ -77,7 +73,7 @@ def as_data(data: Any) -> Data:
 def batches(source: Split | Stream) -> Iterator[Batch]:
     """Every sample in order, in batches of a few megabytes."""
     if isinstance(source, Split):
-        size = max(1, BATCH_VALUES // max(1, source.read(np.arange(1)).x.size))
+        size = max(1, BATCH_VALUES // math.prod(source.shape))
         for first in range(0, len(source), size):
             yield source.read(np.arange(first, min(first + size, len(source))))
         return
@@ -126,25 +122,52 @@ def sample(source: Split | Stream, limit: int) -> Batch:
     return _join(held)
 
 
+def _source(data: Any, part: Part) -> Split | Stream:
+    if isinstance(data, str | os.PathLike):
+        data = load_data(data)
+    if isinstance(data, Data):
+        return data.test if part == "test" and data.test else data.train
+    if isinstance(data, Split | Stream):
+        return data
+    if isinstance(data, Mapping) or (isinstance(data, tuple) and len(data) == 2):
+        return array_split(*unpack(data))
+    if hasattr(data, "__array__"):
+        return array_split(data)
+    if isinstance(data, list | tuple):
+        return _from_list(list(data))
+    # An IterableDataset yields single samples, and inherits a __getitem__ that fails. A DataLoader yields batches.
+    singly = any(kind.__name__ == "IterableDataset" for kind in type(data).__mro__)
+    if hasattr(data, "__getitem__") and hasattr(data, "__len__") and not singly:
+        return item_split(len(data), data.__getitem__, _classes(data))
+    if isinstance(data, Iterable):
+        return Stream(data, not singly, _classes(data))
+    raise NeuroDNNError(
+        f"A {type(data).__name__} is not data. Give an array or tensor, a pair (x, y), a path, a Dataset or a "
+        "DataLoader."
+    )
+
+
+def _classes(data: Any) -> tuple[str, ...]:
+    """DataLoaders and Subsets keep the data set that they wrap as `dataset`."""
+    names = getattr(data, "classes", None)
+    if names is None and hasattr(data, "dataset"):
+        return _classes(data.dataset)
+    return tuple(map(str, names)) if isinstance(names, list | tuple | np.ndarray) else ()
+
+
 def _from_list(items: list[Any]) -> Split | Stream:
-    """A list of samples, of (sample, label) pairs, or of (batch, labels) pairs."""
-    if not items or not isinstance(items[0], tuple | list) or np.ndim(items[0][0]) == 0:
+    """A list of samples, of (sample, label) pairs or of (batch, labels) pairs, or one batch as `[x, y]`."""
+    if len(items) == 2 and all(hasattr(item, "ndim") for item in items) and items[0].ndim > items[1].ndim:
+        return array_split(*items)
+    if not items:
         return array_split(items)
-    x, y = _unpack(items[0])
-    if y is None or np.shape(y)[:1] == np.shape(x)[:1]:
-        return Stream(items, True, ())
-    return array_split(*_stack(items))
-
-
-def _unpack(item: Any) -> tuple[Any, Any]:
-    if isinstance(item, tuple | list):
-        return item[0], item[1] if len(item) > 1 else None
-    return item, None
-
-
-def _stack(items: list[Any]) -> tuple[Any, Any]:
-    xs, ys = zip(*map(_unpack, items), strict=True)
-    return as_array([as_array(x) for x in xs]), None if ys[0] is None else as_array([as_array(y) for y in ys])
+    x, y = unpack(items[0])
+    if not is_picture(x):
+        if x is items[0] or np.ndim(x) == 0:
+            return array_split(items)
+        if np.ndim(x) > 1 and (y is None or np.shape(y)[:1] == np.shape(x)[:1]):
+            return Stream(items, True, ())
+    return item_split(len(items), items.__getitem__)
 
 
 def _join(held: list[Batch]) -> Batch:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from neurodnn.errors import NeuroDNNError
+from neurodnn.ir.linear import Shape
 
 Indices = NDArray[np.intp]
 
@@ -21,11 +22,15 @@ class Batch(NamedTuple):
 
 @dataclass(frozen=True)
 class Split:
-    """`size` samples, of which `fetch` reads those at some indices. `x, y = split` reads them all."""
+    """`size` samples, of which `fetch` reads those at some indices. `x, y = split` reads them all.
+
+    Pictures have no fixed size or mode, so theirs has `redrawn`: the same split at another `[C, H, W]`.
+    """
 
     size: int
     fetch: Callable[[Indices], tuple[Any, Any]]
     classes: tuple[str, ...] = ()
+    redrawn: Callable[[Shape], "Split"] | None = None
 
     def __post_init__(self) -> None:
         if not self.size:
@@ -36,6 +41,10 @@ class Split:
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self.read(np.arange(self.size)))
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(self.read(np.arange(1)).x.shape[1:])
 
     def read(self, indices: Indices) -> Batch:
         return as_batch(*self.fetch(indices))
@@ -89,7 +98,9 @@ def array_split(x: Any, y: Any = None, classes: tuple[str, ...] = ()) -> Split:
 
 def _paired(x: Any, y: Any) -> tuple[NDArray[Any], NDArray[Any] | None]:
     x, y = as_array(x), None if y is None else as_array(y)
-    if x.ndim < 2:
+    if x.shape[:1] == (0,):
+        raise NeuroDNNError("The data holds no samples. Give at least one.")
+    if x.ndim < 2 or not x.size:
         raise NeuroDNNError(f"The inputs have shape {x.shape}. Give a batch [N, ...], even for one sample.")
     if y is not None and y.shape[:1] != x.shape[:1]:
         raise NeuroDNNError(f"There are {len(x)} samples, but the labels have shape {y.shape}. Give one for each.")

@@ -62,7 +62,7 @@ def simulate(
 
     Every back end gives the same spikes. `stepped=True` forbids the closed form of staged networks.
     """
-    network, source = as_network(network), as_source(x if y is None else (x, y), "test")
+    source = as_source(x if y is None else (x, y), "test", as_network(network).encoder.shape)
     labels: list[Array] = []
     sample_bytes = sum(p.size * len(p.firing) for p in network.populations) * record
 

@@ -1,0 +1,57 @@
+"""Data sets that give one item at a time: a sample alone, a (sample, label) pair, or a dictionary."""
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from neurodnn.data.pictures import is_picture, pixels, usual_shape
+from neurodnn.data.split import Indices, Split, as_array
+from neurodnn.errors import NeuroDNNError
+from neurodnn.ir.linear import Shape
+
+# What people call inputs and labels, the likeliest first.
+INPUT_NAMES = ("x", "pixel_values", "image", "images", "img", "input", "inputs", "features", "data")
+LABEL_NAMES = ("label", "labels", "fine_label", "class", "target", "targets", "y")
+# The usual size and mode of pictures are those of this many.
+_SURVEYED = 256
+
+
+def item_split(size: int, item: Callable[[int], Any], classes: tuple[str, ...] = ()) -> Split:
+    @cache
+    def usual() -> Shape:
+        chosen = np.random.default_rng(0).choice(size, min(size, _SURVEYED), replace=False)
+        return usual_shape(unpack(item(int(index)))[0] for index in np.sort(chosen))
+
+    def drawn(shape: Shape | None) -> Split:
+        def fetch(indices: Indices) -> tuple[Any, Any]:
+            return stack((item(int(index)) for index in indices), (shape or usual()) if pictures else None)
+
+        return Split(size, fetch, classes, drawn if pictures else None)
+
+    pictures = size > 0 and is_picture(unpack(item(0))[0])
+    return drawn(None)
+
+
+def unpack(item: Any) -> tuple[Any, Any]:
+    """An item's input, and its label or None."""
+    if isinstance(item, Mapping):
+        keys = {str(key).lower(): key for key in item}
+        x, y = (next((keys[name] for name in names if name in keys), None) for names in (INPUT_NAMES, LABEL_NAMES))
+        if x is None:
+            raise NeuroDNNError(
+                f"The data's items have the keys {', '.join(map(str, item))}. Call the input x or image, and the "
+                "label y or label, or give (input, label) pairs."
+            )
+        return item[x], None if y is None else item[y]
+    if isinstance(item, tuple | list) and item:
+        return item[0], item[1] if len(item) > 1 else None
+    return item, None
+
+
+def stack(items: Iterable[Any], drawn: Shape | None) -> tuple[Any, Any]:
+    """Items as a batch, with pictures at the shape `drawn`."""
+    pairs = [(pixels(x, drawn) if drawn and is_picture(x) else as_array(x), y) for x, y in map(unpack, items)]
+    xs, ys = zip(*pairs, strict=True)
+    return as_array(xs), None if ys[0] is None else as_array([as_array(y) for y in ys])

@@ -1,0 +1,70 @@
+"""Bringing samples to the shape that a model takes, where only one arrangement of their values can be meant."""
+
+import math
+from typing import Any
+
+from numpy.typing import NDArray
+
+from neurodnn.data.split import Indices, Split
+from neurodnn.ir.linear import Shape
+
+# Grey and colour.
+CHANNELS = (1, 3)
+
+
+def layouts(shape: Shape) -> list[Shape]:
+    """The shapes that a sample can be given in, its own first."""
+    found = [shape, (1, *shape)]
+    if len(shape) == 3 and shape[0] in CHANNELS:
+        found.append((*shape[1:], shape[0]))
+    if len(shape) == 3 and shape[2] in CHANNELS:
+        found.append((shape[2], *shape[:2]))
+    plain = _squeezed(shape)
+    if len(plain) == 1 and (side := math.isqrt(plain[0])) ** 2 == plain[0]:
+        found += [(1, side, side), (side, side, 1), (side, side)]
+    if len(plain) <= 2:
+        # With channels, a flat row could hold them in either order.
+        found += [plain or (1,), (*plain, 1), *([(math.prod(plain),)] if len(plain) < len(shape) else [])]
+    return list(dict.fromkeys(found))
+
+
+def offered_shapes(split: Split) -> list[Shape]:
+    """The shapes that `fitted` can give without resizing, the split's own first."""
+    shape = split.shape
+    modes = [(channels, *shape[1:]) for channels in CHANNELS] if split.redrawn else []
+    return list(dict.fromkeys(layout for drawn in (shape, *modes) for layout in layouts(drawn)))
+
+
+def fitted(split: Split, shape: Shape) -> Split:
+    """The split in `shape`, or as it is if it has no such form."""
+    if split.redrawn and (drawn := picture_shape(shape)):
+        split = split.redrawn(drawn)
+
+    def fetch(indices: Indices) -> tuple[Any, Any]:
+        x, y = split.read(indices)
+        return laid_out(x, shape), y
+
+    return Split(len(split), fetch, split.classes)
+
+
+def laid_out(x: NDArray[Any], shape: Shape) -> NDArray[Any]:
+    """A batch in `shape`, or as it is if it has no such form."""
+    own = x.shape[1:]
+    if own == shape:
+        return x
+    if _squeezed(own) != _squeezed(shape) and len(own) == len(shape) == 3 and shape in layouts(own):
+        return x.transpose(0, 2, 3, 1) if shape == (*own[1:], own[0]) else x.transpose(0, 3, 1, 2)
+    # A row of a table may be a grey image or a signal of any extent.
+    row = len(own) == 1 and own[0] == math.prod(shape) and 1 in shape
+    return x.reshape(len(x), *shape) if row or shape in layouts(own) else x
+
+
+def picture_shape(shape: Shape) -> Shape | None:
+    """The `[C, H, W]` of the picture that a model of this input takes, if it takes one."""
+    if len(shape) == 2:
+        return 1, *shape
+    return next((drawn for drawn in layouts(shape) if len(drawn) == 3 and drawn[0] in CHANNELS), None)
+
+
+def _squeezed(shape: Shape) -> Shape:
+    return tuple(extent for extent in shape if extent != 1)
