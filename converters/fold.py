@@ -1,13 +1,14 @@
 """Fold a captured graph until every node but the last is a population. Each pass keeps the float function."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
 
 from neurodnn.errors import UnsupportedModelError
-from neurodnn.ir.algebra import compose, is_pointwise, uniform_factor, unrolled
+from neurodnn.ir.algebra import compose, is_pointwise, shared, uniform_factor, unrolled
 from neurodnn.ir.graph import Graph, Layer, MaxPool, Node, Term
-from neurodnn.ir.linear import Conv, Grid, Linear, Shape, diagonal, grid
+from neurodnn.ir.linear import Conv, Grid, Linear, Shape, Sparse, diagonal, grid
 from neurodnn.ir.network import INPUT
 
 
@@ -23,7 +24,7 @@ def merge_linear_layers(graph: Graph) -> Graph:
     nodes = []
     for node in graph.nodes:
         if isinstance(node, Layer):
-            node = _absorb(node, linear)
+            node = _absorb(node, linear, graph.input_shape)
             if node.kind == "linear":
                 linear[node.name] = node
         nodes.append(node)
@@ -87,12 +88,14 @@ PASSES = (
 )
 
 
-def _absorb(layer: Layer, linear: dict[str, Layer]) -> Layer:
+def _absorb(layer: Layer, linear: dict[str, Layer], input_shape: Shape) -> Layer:
     terms, bias = [], layer.bias
     try:
         for term in layer.terms:
             if inner := linear.get(term.source):
-                terms += [Term(t.source, compose(term.map, t.map)) for t in inner.terms]
+                terms += [
+                    Term(t.source, compose(term.map, _interleaved(t, term.map, input_shape))) for t in inner.terms
+                ]
                 bias = bias + term.map.apply(inner.bias[None])[0]
             else:
                 terms.append(term)
@@ -104,6 +107,16 @@ def _absorb(layer: Layer, linear: dict[str, Layer]) -> Layer:
         total = term.map.weight + merged[key].map.weight if key in merged else term.map.weight
         merged[key] = Term(term.source, replace(term.map, weight=total))
     return replace(layer, terms=tuple(merged.values()), bias=bias)
+
+
+def _interleaved(inner: Term, outer: Linear, input_shape: Shape) -> Linear:
+    """Bringing channels-last input to channels first is a convolution along rows of interleaved channels.
+
+    Written so, it leaves the convolution after it with shared weights.
+    """
+    if inner.source != INPUT or not isinstance(inner.map, Sparse) or not isinstance(outer, Conv):
+        return inner.map
+    return shared(inner.map, (1, math.prod(input_shape[:-2]), math.prod(input_shape[-2:])), outer.source)
 
 
 def _pattern(term: Term) -> object:

@@ -1,24 +1,25 @@
 """From a user's model and data to a folded graph that is known to compute what the model does."""
 
-import copy
 import math
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
 
+from neurodnn.converters.capture.given import given
+from neurodnn.converters.capture.places import first_line
+from neurodnn.converters.capture.runs import Runnable
 from neurodnn.converters.capture.trace import capture
 from neurodnn.converters.evaluate import FloatGraph, tensor
 from neurodnn.converters.fold import fold
-from neurodnn.data.sources import as_source, calibration_sample
-from neurodnn.data.split import as_array
+from neurodnn.data.layout import fitted, offered_shapes
+from neurodnn.data.sources import Stream, as_source, calibration_sample
+from neurodnn.data.split import array_split, as_array
 from neurodnn.errors import NeuroDNNError, UnsupportedModelError
 from neurodnn.ir.graph import Graph
 from neurodnn.ir.linear import Array, Shape
 from neurodnn.progress import task
-from neurodnn.training.normalise import Standardise, behind
 
 MAX_SAMPLES = 1024
 # Fewer samples are used if one layer's values for all of them would exceed this.
@@ -38,79 +39,77 @@ class Prepared:
     fold_error: float
 
 
-def prepare(model: nn.Module, calibration: Any, mean: Any = None, std: Any = None) -> Prepared:
-    if not isinstance(model, nn.Module):
-        raise NeuroDNNError(f"A {type(model).__name__} cannot be converted. Give an instance of torch.nn.Module.")
+def prepare(model: Any, calibration: Any, mean: Any = None, std: Any = None) -> Prepared:
+    """`model` is a torch module, the path of an ONNX file, or "timm:NAME", which brings its own `mean` and `std`."""
     with torch.random.fork_rng(devices=[]), task("Capturing the model"):
-        source = as_source(calibration, "train")
-        x, y = calibration_sample(source, MAX_SAMPLES)
-        model, shape = runnable(model, x.shape[1:], mean, std)
-        graph = fold(capture(model, shape))
+        known = given(model)
+        runnable, source = Runnable(known.module), as_source(calibration, "train", known.shape)
+        if isinstance(source, Stream):
+            source = array_split(*calibration_sample(source, MAX_SAMPLES), source.classes)
+        shape = taken_shape(runnable, offered_shapes(source))
+        mean = _by_channel("mean", known.mean if mean is None else mean, 0.0, shape)
+        std = _by_channel("std", known.std if std is None else std, 1.0, shape)
+        graph = fold(capture(runnable, shape, mean, std))
         count = max(1, MAX_VALUES // max(map(math.prod, graph.shapes.values())))
-        x, y = x[:count].reshape(-1, *shape), None if y is None else y[:count]
-        return Prepared(graph, x, y, source.classes, _check(model, graph, x[:CHECKED_SAMPLES]))
+        x, y = calibration_sample(fitted(source, shape), min(count, MAX_SAMPLES))
+        checked = x[:CHECKED_SAMPLES]
+        return Prepared(graph, x, y, source.classes, _check(runnable, graph, checked, (checked - mean) / std))
 
 
-def runnable(model: nn.Module, shape: Shape, mean: Any = None, std: Any = None) -> tuple[nn.Module, Shape]:
-    """A float32 copy in eval mode that takes unstandardised input, and the shape of sample that it takes.
-
-    Grey images are often stored without their channel axis, so that is tried too.
-    """
-    try:
-        model = copy.deepcopy(model).to("cpu", torch.float32, memory_format=torch.contiguous_format).eval()
-    except (RuntimeError, TypeError) as error:
-        raise NeuroDNNError(f"Cannot copy the model: {error}. Remove the tensors or handles that it keeps.") from error
-    failures: list[Exception] = []
-    for candidate in (shape, (1, *shape)):
-        try:
-            whole = _standardising(model, candidate, mean, std)
-            with torch.no_grad():
-                whole(torch.zeros(2, *candidate))
-            return whole, candidate
-        except Exception as error:
-            failures.append(error)
-    if isinstance(failures[0], NeuroDNNError):
-        raise failures[0]
+def taken_shape(model: Runnable, offered: list[Shape]) -> Shape:
+    """The first shape on which the model gives an output for each sample, or failing that, runs on a single one."""
+    failure: Any = None
+    for batch in (2, 1):
+        for shape in offered:
+            outputs = model.attempt(torch.zeros(batch, *shape))
+            if isinstance(outputs, Exception):
+                failure = failure or outputs
+            elif batch == 1 or any(output.shape[:1] == (batch,) for output in outputs):
+                return shape
+    if isinstance(failure, NeuroDNNError):
+        raise failure
+    cause = first_line(failure)
+    table = ' In a CSV file, head any column of labels "label".' if len(offered[0]) == 1 else ""
     raise NeuroDNNError(
-        f"The model fails on samples of shape {shape}: {failures[0]}. Give data in the shape that it was trained on."
-    ) from failures[0]
+        f"The model fails on samples of shape {offered[0]}: {cause}. Give data in the shape that it was trained on."
+        + table
+    ) from failure
 
 
-def _standardising(model: nn.Module, shape: Shape, mean: Any, std: Any) -> nn.Module:
-    if mean is None and std is None:
-        return model
-    standardise = Standardise(shape)
-    for name, given in (("mean", mean), ("std", std)):
-        if given is not None:
-            values = as_array(given).astype(np.float32).ravel()
-            if (
-                len(values) not in (1, shape[0])
-                or not np.isfinite(values).all()
-                or (name == "std" and min(values) <= 0)
-            ):
-                raise NeuroDNNError(
-                    f"{name} is {values.tolist()}, for samples of shape {shape}. Give one number, or one a channel; "
-                    "std must be positive."
-                )
-            getattr(standardise, name).view(-1).copy_(tensor(values))
-    return behind(standardise, model)
+def _by_channel(name: str, numbers: Any, default: float, shape: Shape) -> Array:
+    """A mean or std that broadcasts against a sample, whose channels are its first axis or else its last."""
+    values = as_array(default if numbers is None else numbers).astype(np.float64).ravel()
+    if (
+        len(values) not in (1, shape[0], shape[-1])
+        or not np.isfinite(values).all()
+        or (name == "std" and min(values) <= 0)
+    ):
+        raise NeuroDNNError(
+            f"{name} is {values.tolist()}, for samples of shape {shape}. Give one number, or one a channel; "
+            "std must be positive."
+        )
+    return values.reshape(-1, *[1] * (len(shape) - 1)) if len(values) == shape[0] else values
 
 
 @torch.no_grad()
-def _check(model: nn.Module, graph: Graph, x: Array) -> float:
-    """Tracing sees one path on one batch size, so compare on real samples and another size."""
-    try:
-        output = model(tensor(x))
-    except Exception as error:
-        raise NeuroDNNError(f"The model fails on a batch of {len(x)}: {error}. Let it take any batch size.") from error
-    while not isinstance(output, torch.Tensor):
-        output = next(iter(output.values() if isinstance(output, dict) else output))
-    expected, folded = output.double().numpy(), FloatGraph(graph).outputs(x)
-    if not np.isfinite(expected).all():
+def _check(model: Runnable, graph: Graph, x: Array, standardised: Array) -> float:
+    """Tracing sees one path on one batch size, so compare on real samples, and in a batch if the model takes one."""
+    folded = FloatGraph(graph).outputs(x).ravel()
+    # A model that squeezes its batch axis needs company for a lone sample.
+    batch = tensor(standardised if len(x) > 1 else standardised.repeat(2, 0))
+    folded = folded if len(x) > 1 else np.tile(folded, 2)
+    outputs = model.attempt(batch)
+    if isinstance(outputs, Exception):
+        singles = [model.attempt(sample) for sample in batch.split(1)]
+        if not all(isinstance(single, list) for single in singles):
+            cause = first_line(outputs)
+            raise NeuroDNNError(f"The model fails on a batch of {len(batch)}: {cause}. Let it take any batch size.")
+        outputs = [torch.stack(parts) for parts in zip(*singles, strict=True)]  # type: ignore[call-overload, unused-ignore]
+    candidates = [output.double().numpy().ravel() for output in outputs if output.numel() == folded.size]
+    if not all(np.isfinite(expected).all() for expected in candidates):
         raise NeuroDNNError("The model gives NaN or infinite outputs on the calibration data. Check its weights.")
-    error = math.inf
-    if expected.size == folded.size:
-        error = float(np.linalg.norm(folded.ravel() - expected.ravel()) / max(np.linalg.norm(expected), 1e-30))
+    errors = (np.linalg.norm(folded - expected) / (np.linalg.norm(expected) + 1e-30) for expected in candidates)
+    error = float(min(errors, default=math.inf))
     if not error <= FOLD_TOLERANCE:
         raise UnsupportedModelError(
             f"The captured graph differs from the model by {error:.2%} of its output, so the model does something that "

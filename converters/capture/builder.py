@@ -20,7 +20,7 @@ class Obstacle(Exception):
 
 @dataclass(frozen=True, eq=False)
 class Value:
-    """One sample's part of a tensor that depends on the input.
+    """A tensor that depends on the input, in the shape that it has for a batch of one.
 
     It holds the node's values, rearranged by `order` if there is one. Permutations stay pending, so that
     channels-last models, which permute back and forth around each convolution, end up with none.
@@ -33,6 +33,22 @@ class Value:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    def is_ordered_as(self, other: "Value") -> bool:
+        if self.order is None or other.order is None:
+            return self.order is other.order
+        return np.array_equal(self.order, other.order)
+
+
+def node_shape(shape: Shape) -> Shape:
+    """A tensor's shape without its batch axis. Frames that a model has moved into that axis become channels."""
+    if shape[:1] in ((), (1,)):
+        return shape[1:] or (1,)
+    return (shape[0] * shape[1], *shape[2:]) if len(shape) > 2 else shape
+
+
+def selection(rows: Array, columns: Array, shape: tuple[int, int]) -> Sparse:
+    return Sparse(np.ones(len(rows)), rows, columns, shape)
 
 
 class Builder:
@@ -47,22 +63,34 @@ class Builder:
         """The sum of each map on its value, plus a bias that broadcasts to `shape`."""
         settled = tuple(Term(self.settled(value), linear) for value, linear in terms)
         flat = np.broadcast_to(np.asarray(bias, np.float64), shape).ravel()
-        return self._add(Layer(self._name("linear"), self.origin, shape or (1,), settled, flat), shape)
+        return self._add(Layer(self._name("linear"), self.origin, node_shape(shape), settled, flat), shape)
 
-    def sparse(self, value: Value, matrix: Sparse, shape: Shape) -> tuple[Value, Linear]:
-        """A term for `linear`, with shared weights if it has a convolution's pattern."""
-        return value, shared(matrix, grid(value.shape), grid(shape))
+    def mapped(self, matrices: list[tuple[Value, Sparse]], shape: Shape, bias: Any = 0.0) -> Value:
+        """As `linear`, but with shared weights wherever a matrix has a convolution's pattern.
+
+        The matrices take in pending permutations. The result of a channels-last value is stored channels first too.
+        """
+        stored, order = shape, None
+        if len(shape) > 2 and any(len(v.shape) == len(shape) and _is_channels_last(v) for v, _ in matrices):
+            stored, order = (shape[0], shape[-1], *shape[1:-1]), _channels_last(shape)
+        terms: list[tuple[Value, Linear]] = []
+        for value, matrix in matrices:
+            if value.order is not None:
+                matrix, value = replace(matrix, columns=value.order[matrix.columns]), self.stored(value)
+            if order is not None:
+                matrix = replace(matrix, rows=order[matrix.rows])
+            terms.append((value, shared(matrix, grid(node_shape(value.shape)), grid(node_shape(stored)))))
+        return Value(self.linear(terms, stored, _in_storage(bias, shape, order).reshape(stored)).node, shape, order)
 
     def combine(self, parts: list[tuple[Value, Any]], shift: Any = 0.0) -> Value:
         """The sum of `value * factor` over values of one shape, plus `shift`. Constants broadcast."""
         like = parts[0][0]
-        if any(not np.array_equal(value.order, like.order) for value, _ in parts):  # type: ignore[arg-type]
+        if not all(value.is_ordered_as(like) for value, _ in parts):
             return self.combine([(Value(self.settled(v), v.shape), factor) for v, factor in parts], shift)
-        shape = like.shape if like.order is None else self._shape(like.node)
+        shape = like.shape if like.order is None else self.stored(like).shape
 
         def stored(constant: Any) -> Array:
-            flat = np.broadcast_to(np.asarray(constant, np.float64), like.shape).ravel()
-            return (flat if like.order is None else flat[np.argsort(like.order)]).reshape(shape)
+            return _in_storage(constant, like.shape, like.order).reshape(shape)
 
         terms = [(Value(value.node, shape), self._scaling(stored(factor), value.node)) for value, factor in parts]
         return replace(like, node=self.linear(terms, shape, stored(shift)).node)
@@ -70,36 +98,43 @@ class Builder:
     def rectify(self, value: Value, ceiling: float = math.inf) -> Value:
         """Clip to [0, ceiling]."""
         node, shape = self.nodes.get(value.node), self._shape(value.node)
+        if (own := self.ceiling(value.node)) is not None and own <= ceiling:
+            return value
         if isinstance(node, Layer) and node.kind == "relu":
-            if node.ceiling <= ceiling:
-                return value
             layer = replace(node, name=self._name(), ceiling=ceiling)
         else:
             terms = (Term(value.node, diagonal(1.0, grid(shape))),)
             layer = Layer(self._name(), self.origin, shape, terms, np.zeros(value.size), "relu", ceiling)
         return replace(value, node=self._add(layer, shape).node)
 
-    def is_rectified(self, value: Value) -> bool:
-        node = self.nodes.get(value.node)
-        return isinstance(node, Layer) and node.kind == "relu"
+    def ceiling(self, name: str) -> float | None:
+        """The largest value of a node that is rectified, or None if it is not."""
+        node = self.nodes.get(name)
+        if isinstance(node, MaxPool):
+            return self.ceiling(node.source)
+        return node.ceiling if node and node.kind == "relu" else None
 
     def max_pool(self, value: Value, window: Conv, shape: Shape) -> Value:
-        stored = shape if grid(shape) == window.target else window.target
+        stored = node_shape(shape) if grid(node_shape(shape)) == window.target else window.target
         return self._add(MaxPool(self._name(), self.origin, stored, self.settled(value), window), shape)
+
+    def stand_in(self, shape: Shape) -> Value:
+        """Takes the place of a result that cannot be converted, so that later obstacles are found too."""
+        return self.linear([], shape)
 
     def stored(self, value: Value) -> Value:
         """The value's node, without the pending permutation."""
-        return Value(value.node, self._shape(value.node))
+        return Value(value.node, (1, *self._shape(value.node)))
 
     def settled(self, value: Value) -> str:
         """A node that holds the value in its own order."""
         if value.order is None:
             return value.node
-        matrix = Sparse(np.ones(value.size), np.arange(value.size), value.order, (value.size, value.size))
-        return self.linear([(Value(value.node, value.shape), matrix)], value.shape).node
+        matrix = selection(np.arange(value.size), value.order, (value.size, value.size))
+        return self.linear([(self.stored(value), matrix)], value.shape).node
 
     def _scaling(self, factors: Array, source: str) -> Linear:
-        for shape in (grid(factors.shape), grid(self._shape(source))):
+        for shape in (grid(node_shape(factors.shape)), grid(self._shape(source))):
             channels = factors.reshape(shape[0], -1)
             if not np.ptp(channels, axis=1).any():
                 return diagonal(channels[:, 0], shape)
@@ -118,3 +153,18 @@ class Builder:
         stem = f"{self.label}:{suffix}" if suffix else self.label
         names = (stem if count == 1 else f"{stem}:{count}" for count in range(1, len(self.nodes) + 3))
         return next(name for name in names if name not in self.nodes and name not in (INPUT, CLOCK, OUTPUT))
+
+
+def _in_storage(constant: Any, shape: Shape, order: Array | None) -> Array:
+    """A constant that broadcasts to a value's shape, in the order of the value's node."""
+    flat = np.broadcast_to(np.asarray(constant, np.float64), shape).ravel()
+    return flat if order is None else flat[np.argsort(order)]
+
+
+def _channels_last(shape: Shape) -> Array:
+    """The order of a channels-last tensor of `shape` that is stored channels first."""
+    return np.moveaxis(np.arange(math.prod(shape)).reshape(shape[0], shape[-1], *shape[1:-1]), 1, -1).ravel()
+
+
+def _is_channels_last(value: Value) -> bool:
+    return value.order is not None and np.array_equal(value.order, _channels_last(value.shape))

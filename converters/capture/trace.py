@@ -1,166 +1,91 @@
-"""Trace a model with torch.export and replay it on a Builder, collecting every obstacle on the way."""
+"""Trace a model with torch.export, and turn what its output depends on into a Graph, or into a list of obstacles."""
 
 import io
-import operator
-import re
+import threading
 import traceback
 import warnings
 from contextlib import redirect_stderr
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
-from torch import fx, nn
-from torch.fx.node import map_aggregate
+from torch import fx
 
-from neurodnn.converters.capture import spatial, weighted  # noqa: F401 (they fill HANDLERS)
-from neurodnn.converters.capture.builder import OUTPUT, Builder, Obstacle, Value
-from neurodnn.converters.capture.elementwise import Head, Sign, identity
-from neurodnn.converters.capture.operations import BATCH, HANDLERS, Call
+from neurodnn.converters.capture.builder import OUTPUT, Builder, Obstacle, Value, node_shape
+from neurodnn.converters.capture.heads import softmax_axis
+from neurodnn.converters.capture.pending import Head
+from neurodnn.converters.capture.places import first_line, source_line
+from neurodnn.converters.capture.replay import Replay, ancestors
+from neurodnn.converters.capture.runs import Runnable
 from neurodnn.errors import UnsupportedModelError
 from neurodnn.ir.graph import Graph
 from neurodnn.ir.linear import Shape, diagonal, grid
 from neurodnn.ir.network import INPUT
 
-_RETRAIN = "which has no spiking form. Retrain it to ReLU with `neurodnn train --relufy`."
-_SMOOTH = {"gelu", "silu", "elu", "celu", "selu", "tanh", "mish", "softplus", "hardswish", "hardsigmoid", "log_sigmoid"}
-_NORMS = {"layer_norm", "native_layer_norm", "group_norm", "native_group_norm", "instance_norm", "rms_norm"}
-# These read only their argument's shape.
-_SHAPE_ONLY = {"zeros_like", "ones_like", "full_like", "empty_like", "new_zeros", "new_ones", "new_full", "new_empty"}
-_TAKE_SIGNS = {"mul", "where", "masked_fill"}
-_TORCH = str(Path(torch.__file__).parent)
+# torch.export keeps process-wide state.
+_EXPORTING = threading.Lock()
 
 
-@dataclass(frozen=True)
-class Unusable:
-    """A result that cannot be converted, which is an obstacle only if the model's output depends on it."""
-
-    reasons: tuple[str, ...]
-
-
-def capture(model: nn.Module, shape: Shape) -> Graph:
-    """The graph of a float32 model in eval mode, for samples of `shape`."""
-    replay = _Replay(_export(model, shape), shape)
+def capture(model: Runnable, shape: Shape, mean: Any = 0.0, std: Any = 1.0) -> Graph:
+    """The graph of `model((x - mean) / std)` for samples `x` of `shape`."""
+    with _EXPORTING:
+        batch, output_shapes = model.tracing(shape)
+        traced = _export(model, (batch, *shape))
+    builder, x = Builder(shape), Value(INPUT, (1, *shape))
+    if np.any(mean) or np.any(std != 1):
+        builder.label = builder.origin = "standardise"
+        x = builder.combine([(x, 1 / std)], -mean / std)
+    replay = Replay(traced, builder, batch, model)
     with torch.no_grad():
-        outputs = replay.run(Value(INPUT, shape), enable_io_processing=False)
-    values = [out.of if isinstance(out, Head) else out for out in outputs]
-    reasons = dict.fromkeys(reason for value in values if isinstance(value, Unusable) for reason in value.reasons)
+        results = replay.run(x, enable_io_processing=False)
+    outputs: list[fx.Node] = list(traced.graph.output_node().args[0])  # type: ignore[arg-type]
+    # Features may come beside the scores that are computed from them.
+    last = [index for index, node in enumerate(outputs) if set(outputs) <= ancestors([node])]
+    reasons = replay.obstacles([outputs[last[0]]] if last else outputs)
+    if not last:
+        reasons.append(f"The model returns {len(outputs)} unrelated tensors. Wrap it in a module that returns one.")
+    elif not reasons and not isinstance(results[last[0]], Value | Head):
+        reasons.append("The model's output is a constant or a comparison. Return the scores.")
     if reasons:
         raise UnsupportedModelError("\n".join(reasons))
-    if len(outputs) != 1 or not isinstance(outputs[0], Value | Head):
-        raise UnsupportedModelError("The model must return one tensor of scores. Wrap it in a module that does.")
-    head = outputs[0] if isinstance(outputs[0], Head) else Head(outputs[0], "none", 1, "")
-    builder, value = replay.builder, head.of
-    builder.origin = "the output layer"
-    last = builder.linear([(value, diagonal(1.0, grid(value.shape)))], value.shape).node
+    return _finished(builder, results[last[0]], shape, output_shapes[last[0]])
+
+
+def _finished(builder: Builder, result: Value | Head, input_shape: Shape, output_shape: Shape) -> Graph:
+    head = result if isinstance(result, Head) else Head(result, "none", "")
+    try:
+        axis = softmax_axis(head, output_shape)
+    except Obstacle as obstacle:
+        raise UnsupportedModelError(f"{head.origin} {obstacle}") from None
+    builder.label, builder.origin, shape = OUTPUT, "the output layer", (1, *output_shape)
+    last = builder.linear([(head.of, diagonal(1.0, grid(node_shape(shape))))], shape).node
     nodes = tuple(replace(node, name=OUTPUT) if name == last else node for name, node in builder.nodes.items())
-    return Graph(shape, nodes, value.shape, head.activation, head.axis)
+    return Graph(input_shape, nodes, output_shape, head.activation, axis)
 
 
-def _export(model: nn.Module, shape: Shape) -> fx.GraphModule:
+def _export(model: Runnable, shape: Shape) -> fx.GraphModule:
     try:
         # torch prints its partial graph on failure, and warns about its own internals.
-        with warnings.catch_warnings(), redirect_stderr(io.StringIO()):
+        with warnings.catch_warnings(), redirect_stderr(io.StringIO()), torch.no_grad():
             warnings.simplefilter("ignore")
-            program = torch.export.export(model, (torch.zeros(BATCH, *shape),), strict=False)
-            # Decomposing nothing still rewrites in-place operations, but takes seconds.
-            if any(getattr(getattr(n.target, "_schema", None), "is_mutable", False) for n in program.graph.nodes):
+            program = torch.export.export(model, (torch.zeros(shape),), strict=False)
+            # Decomposing nothing still rewrites in-place operations and autocast blocks, but takes seconds.
+            if any(map(_needs_rewriting, program.graph.nodes)):
                 program = program.run_decompositions({})
             return program.module()  # type: ignore[return-value, unused-ignore]
     except Exception as error:
-        frames = [f for f in traceback.extract_tb(error.__traceback__)[1:] if not f.filename.startswith(_TORCH)]
-        place = f" ({Path(frames[-1].filename).name}:{frames[-1].lineno})" if frames else ""
+        line = source_line((frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__))
         cause = (
             "branches on the values of its activations, but a spiking network has fixed wiring. Remove the branch."
             if "DataDependent" in type(error).__name__
-            else f"cannot be traced by torch.export: {str(error).partition(chr(10))[0]}. Use torch operations only."
+            else f"cannot be traced by torch.export: {first_line(error)}. Use torch operations only."
         )
-        raise UnsupportedModelError(f"{type(model).__name__}{place} {cause}") from error
+        raise UnsupportedModelError(f"{type(model.model).__name__}{line} {cause}") from error
 
 
-class _Replay(fx.Interpreter):
-    """Runs constant operations for real, and those that depend on the input on the builder."""
-
-    def __init__(self, module: fx.GraphModule, shape: Shape) -> None:
-        super().__init__(module)
-        self.extra_traceback = False
-        self.builder = Builder(shape)
-
-    def run_node(self, n: fx.Node) -> Any:
-        if n.op == "call_module":  # torch's own check of the input's shape
-            return None
-        args, kwargs = self.fetch_args_kwargs_from_env(n)
-        traced: list[Any] = []
-        map_aggregate((args, kwargs), lambda a: traced.append(a) if isinstance(a, _TRACED) else None)
-        if n.op != "call_function" or not traced:
-            return super().run_node(n)
-        if n.target is operator.getitem:
-            return args[0] if isinstance(args[0], Unusable) else super().run_node(n)
-        name = getattr(n.target, "overloadpacket", n.target).__name__  # type: ignore[union-attr]
-        if name in _SHAPE_ONLY:
-            return n.target(torch.zeros(n.args[0].meta["val"].shape), *args[1:], **kwargs)  # type: ignore[operator, union-attr]
-        self.builder.label, self.builder.origin = _place(n, name)
-        reasons = [reason for item in traced for reason in _blocks(item, name, self.builder.origin)]
-        try:
-            if name not in HANDLERS:
-                raise Obstacle(_refusal(name))
-            if name == "sigmoid" and reasons:
-                return Head(Unusable(tuple(reasons)), "sigmoid", 1, self.builder.origin)  # type: ignore[arg-type]
-            if not reasons:
-                return self._convert(n, name, args, kwargs)
-        except (Obstacle, UnsupportedModelError) as obstacle:
-            reasons.append(f"{self.builder.origin} {obstacle}")
-        return Unusable(tuple(dict.fromkeys(reasons)))
-
-    def _convert(self, n: fx.Node, name: str, args: Any, kwargs: Any) -> Any:
-        schema = n.target._schema.arguments  # type: ignore[union-attr]
-        arguments = {
-            a.name: args[i] if i < len(args) else kwargs.get(a.name, a.default_value) for i, a in enumerate(schema)
-        }
-        results = n.meta["val"]
-        several = isinstance(results, tuple | list)
-        first = results[0] if several else results
-        if first.shape[:1] != (BATCH,):
-            raise Obstacle(spatial.MIXES_SAMPLES)
-        result = HANDLERS[name](Call(self.builder, n.target, arguments, tuple(first.shape[1:])))
-        if not several or isinstance(result, list):
-            return result
-        extra = Unusable((f"{self.builder.origin} is used for its indices, which spikes do not carry. Drop them.",))
-        return [result, *[extra] * (len(results) - 1)]
-
-
-_TRACED = (Value, Sign, Head, Unusable)
-
-
-def _blocks(item: Any, name: str, origin: str) -> tuple[str, ...]:
-    """Why operation `name` cannot take `item`."""
-    if isinstance(item, Unusable):
-        return item.reasons
-    if HANDLERS.get(name) is identity:
-        return ()
-    if isinstance(item, Head):
-        earlier = item.of.reasons if isinstance(item.of, Unusable) else ()
-        remedy = _RETRAIN if item.activation == "sigmoid" else "which has no spiking form. Remove it."
-        return (*earlier, f"{item.origin} is a {item.activation} before the model's end, {remedy}")
-    if isinstance(item, Sign) and name not in _TAKE_SIGNS:
-        return (f"{origin} uses a comparison of activations, which has no spiking form. Use ReLU.",)
-    return ()
-
-
-def _refusal(name: str) -> str:
-    if name in _SMOOTH:
-        return f"is {name}, {_RETRAIN}"
-    if name in _NORMS:
-        return f"is {name}, which rescales each sample by its own statistics. Retrain with batch norm in its place."
-    return f"is {name}, which has no spiking form. Replace it with linear layers, ReLU and pooling, and retrain."
-
-
-def _place(node: fx.Node, name: str) -> tuple[str, str]:
-    """A short name for the operation's population, and its module and source line for messages."""
-    path, kind = [("", ""), *node.meta.get("nn_module_stack", {}).values()][-1]
-    label = path if path and kind.startswith("torch.nn.modules") else f"{path}.{name}".lstrip(".")
-    frames = re.findall(r'File "(.+)", line (\d+)', node.meta.get("stack_trace") or "")
-    lines = [f" ({Path(file).name}:{line})" for file, line in frames if not file.startswith(_TORCH)]
-    module = f"{path} [{kind.rpartition('.')[2]}]" if path else "the model"
-    return label, module + "".join(lines[-1:])
+def _needs_rewriting(node: fx.Node) -> bool:
+    if getattr(node.target, "__name__", "").startswith("wrap_with_"):
+        return True
+    schema = getattr(node.target, "_schema", None)
+    return schema is not None and schema.is_mutable and schema.name != "aten::detach_"

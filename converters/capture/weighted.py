@@ -1,39 +1,52 @@
 """Operations with weights: dense layers, convolutions and batch norm."""
 
+import math
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 
 from neurodnn.converters.capture.builder import Obstacle, Value
-from neurodnn.converters.capture.operations import Call, constant, handles, per_sample
-from neurodnn.ir.algebra import unrolled
-from neurodnn.ir.linear import Array, Conv, Dense, Linear, Pair, Sparse, grid
+from neurodnn.converters.capture.operations import Call, constant, handles
+from neurodnn.converters.capture.probing import probe
+from neurodnn.ir.algebra import check_size, unrolled
+from neurodnn.ir.linear import Array, Conv, Dense, Grid, Linear, Pair, Shape, Sparse
 
 
 @handles("linear")
 def linear(call: Call) -> Value:
+    if not isinstance(call[0], Value) or isinstance(call[2], Value):
+        return probe(call)
     return _last_axis(call, call[0], constant(call[1]), 0.0 if call[2] is None else constant(call[2]))
 
 
 @handles("mm", "matmul")
 def matmul(call: Call) -> Value:
+    if isinstance(call[1], Value) or call[1].ndim > 2:
+        return probe(call)
     return _last_axis(call, call[0], constant(call[1]).T, 0.0)
 
 
 @handles("addmm")
 def addmm(call: Call) -> Value:
-    weight = constant(call[2]).T * call.arguments["alpha"]
-    return _last_axis(call, call[1], weight, per_sample(call[0], call[1]) * call.arguments["beta"])
+    if not isinstance(call[1], Value):
+        return probe(call)
+    weight, beta = constant(call[2]).T * call.arguments["alpha"], call.arguments["beta"]
+    if isinstance(call[0], Value):
+        return call.graph.combine([(_last_axis(call, call[1], weight, 0.0), 1), (call[0], beta)])
+    return _last_axis(call, call[1], weight, call.per_sample(call[0]) * beta)
 
 
-@handles("conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d", "convolution")
+@handles("conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d", "convolution", "_convolution")
 def convolution(call: Call) -> Value:
     x, weight, options = call[0], constant(call[1]), call.arguments
-    if weight.ndim > 4 or len(x.shape) != weight.ndim - 1:
-        raise Obstacle("is not a 1-D or 2-D convolution over [N, C, ...]. Give the data a channel axis.")
     rank = weight.ndim - 2
-    weight = weight.reshape(*weight.shape[:2], -1, weight.shape[-1])
+    if rank > 2:
+        return probe(call)
+    call.works_along(rank + 1)
+    # Frames that a model has moved into the batch axis are groups with equal weights.
+    frames = math.prod(x.shape[: -rank - 1])
+    weight = np.tile(weight.reshape(*weight.shape[:2], -1, weight.shape[-1]), (frames, 1, 1, 1))
     stride, dilation = pair(options["stride"], rank, 1), pair(options["dilation"], rank, 1)
     if isinstance(options["padding"], str):
         same = options["padding"] == "same"
@@ -42,25 +55,38 @@ def convolution(call: Call) -> Value:
         padding = pair(options["padding"], rank, 0)
     synapses: Linear
     if "transpose" in call.name or options.get("transposed"):
-        forward = unrolled(Conv(weight, grid(call.shape), grid(x.shape), stride, padding, dilation))
+        forward = unrolled(Conv(weight, planes(call.shape, rank), planes(x.shape, rank), stride, padding, dilation))
         synapses = Sparse(forward.weight, forward.columns, forward.rows, forward.shape[::-1])
     else:
-        synapses = Conv(weight, grid(x.shape), grid(call.shape), stride, padding, dilation)
+        synapses = Conv(weight, planes(x.shape, rank), planes(call.shape, rank), stride, padding, dilation)
     bias = 0.0 if call[2] is None else constant(call[2]).reshape(-1, *[1] * rank)
     return call.graph.linear([(x, synapses)], call.shape, bias)
 
 
-@handles("batch_norm", "native_batch_norm", "_native_batch_norm_legit_no_training", "_native_batch_norm_legit")
+@handles(
+    *("batch_norm", "native_batch_norm", "instance_norm"),
+    *("_native_batch_norm_legit", "_native_batch_norm_legit_no_training", "_native_batch_norm_legit_functional"),
+)
 def batch_norm(call: Call) -> Value:
     options = call.arguments
-    if options.get("training") or options.get("running_mean") is None:
-        raise Obstacle("normalises by each batch's own statistics. Train it with track_running_stats=True.")
+    if options.get("training") or options.get("use_input_stats") or options.get("running_mean") is None:
+        raise Obstacle(
+            "normalises by its input's own statistics, even in eval mode. Train it with track_running_stats=True."
+        )
 
     def channels(name: str, default: float = 0.0) -> Array:
-        return constant(default if options[name] is None else options[name]).reshape(-1, *[1] * (len(call.shape) - 1))
+        return constant(default if options[name] is None else options[name]).reshape(-1, *[1] * (len(call.shape) - 2))
 
-    factor = channels("weight", 1.0) / np.sqrt(channels("running_var") + options["eps"])
+    variance = channels("running_var") + options["eps"]
+    if variance.min() <= 0:
+        raise Obstacle("has a variance that is not positive. Convert a checkpoint from before training diverged.")
+    factor = channels("weight", 1.0) / np.sqrt(variance)
     return call.graph.combine([(call[0], factor)], channels("bias") - channels("running_mean") * factor)
+
+
+def planes(shape: Shape, rank: int) -> Grid:
+    """A tensor as planes of its last `rank` axes."""
+    return math.prod(shape[:-rank]), math.prod(shape[-rank:-1]), shape[-1]
 
 
 def pair(sizes: Any, rank: int, neutral: int) -> Pair:
@@ -70,10 +96,10 @@ def pair(sizes: Any, rank: int, neutral: int) -> Pair:
 
 
 def _last_axis(call: Call, x: Value, weight: Array, bias: Any) -> Value:
-    if weight.ndim > 2:
-        raise Obstacle("multiplies by a stack of matrices. Use nn.Linear or a convolution.")
+    call.works_along(1, x)
     weight = np.atleast_2d(weight)
     rows = x.size // weight.shape[1]
     if rows == 1:
         return call.graph.linear([(x, Dense(weight))], call.shape, bias)
-    return call.graph.linear([(x, Sparse.of(sparse.kron(sparse.eye_array(rows), weight)))], call.shape, bias)
+    check_size(rows * weight.size)
+    return call.graph.mapped([(x, Sparse.of(sparse.kron(sparse.eye_array(rows), weight, "coo")))], call.shape, bias)

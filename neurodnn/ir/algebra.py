@@ -10,6 +10,7 @@ from neurodnn.ir.linear import Array, Conv, Dense, Grid, Linear, Pair, Sparse
 
 # The most weights that one map may have once they are no longer shared.
 MAX_WEIGHTS = 1 << 28
+_STRIDES_TRIED = 16
 
 
 def compose(outer: Linear, inner: Linear) -> Linear:
@@ -20,17 +21,17 @@ def compose(outer: Linear, inner: Linear) -> Linear:
     if isinstance(outer, Conv) and isinstance(inner, Conv) and _chain_is_conv(outer, inner):
         return _chain(outer, inner)
     if isinstance(outer, Dense) or isinstance(inner, Dense):
-        _check_size(outer.shape[0] * inner.shape[1])
+        check_size(outer.shape[0] * inner.shape[1])
         left, right = (m.weight if isinstance(m, Dense) else unrolled(m).matrix() for m in (outer, inner))
         return Dense(left @ right)
     first, second = unrolled(inner), unrolled(outer)
     paths = np.bincount(second.rows, np.bincount(first.rows, minlength=first.shape[0])[second.columns])
-    _check_size(int(paths.clip(max=first.shape[1]).sum()))
+    check_size(int(paths.clip(max=first.shape[1]).sum()))
     return Sparse.of(second.matrix() @ first.matrix())
 
 
 def unrolled(linear: Linear) -> Sparse:
-    _check_size(int(linear.fan_out().sum()))
+    check_size(int(linear.fan_out().sum()))
     return linear.unrolled()
 
 
@@ -74,7 +75,11 @@ def _sliding(to: Array, at: Array) -> tuple[int, int, Array]:
     """The stride and padding under which target positions `to` read `at` with the smallest kernel, and each tap."""
     extent = int(at.max()) + 1
     distinct_to, distinct_at = np.divmod(np.unique(to * extent + at), extent)
-    stride = min(range(1, extent + 1), key=lambda stride: np.ptp(distinct_at - stride * distinct_to))
+    # The first and last positions that neighbouring targets read are a stride apart, except at the borders.
+    ends = np.flatnonzero(np.diff(distinct_to))
+    gaps = np.concatenate([np.diff(distinct_at[np.r_[0, ends + 1]]), np.diff(distinct_at[np.r_[ends, -1]])])
+    strides = np.unique(np.r_[1, gaps[gaps > 0]]).tolist()[:_STRIDES_TRIED]
+    stride = min(strides, key=lambda stride: np.ptp(distinct_at - stride * distinct_to))
     taps = at - stride * to
     return stride, -int(taps.min()), taps - taps.min()
 
@@ -109,7 +114,7 @@ def _chain(outer: Conv, inner: Conv) -> Conv:
     return Conv(kernel[:, :, :: dilation[0], :: dilation[1]], inner.source, outer.target, stride, (top, left), dilation)
 
 
-def _check_size(weights: int) -> None:
+def check_size(weights: int) -> None:
     if weights > MAX_WEIGHTS:
         raise UnsupportedModelError(
             f"needs more than {MAX_WEIGHTS:,} unshared weights. Put a ReLU between its linear operations, use zero "

@@ -6,12 +6,13 @@ from typing import Any
 from neurodnn.converters.convert import convert
 from neurodnn.converters.ledger import summary
 from neurodnn.ir.storage import check_replaceable
-from neurodnn.pipeline.models import load_model
+from neurodnn.pipeline.models import open_model
 
 
 def convert_model(spec: str, weights: Path | None, data: str, output: Path, **options: Any) -> dict[str, Any]:
     """Convert with `options` as for `convert`, save the network, and return its figures."""
     check_replaceable(output)
-    network = convert(load_model(spec, weights), data, **options)
+    model: Any = open_model(spec, weights)
+    network = convert(model, data, **options)
     network.save(output)
     return summary(network) | {"network": str(output)}

@@ -1,4 +1,4 @@
-"""The command line's MODEL: a class in a Python file, or a folder that `train` wrote."""
+"""The command line's MODEL: a class in a Python file, an ONNX file, a timm model, or a folder that `train` wrote."""
 
 from pathlib import Path
 from typing import Literal
@@ -7,6 +7,7 @@ import torch
 from pydantic import PositiveInt
 from torch import nn
 
+from neurodnn.converters.capture.given import TIMM, Given, from_timm, given
 from neurodnn.errors import NeuroDNNError
 from neurodnn.pipeline.recipe import Model, split_spec
 from neurodnn.pipeline.sources import instantiate
@@ -34,16 +35,32 @@ class Blueprint(Table):
     changes: tuple[Change, ...] = ()
 
 
-def load_model(spec: str, weights: Path | None = None) -> nn.Module:
-    """The trained model that `spec` names, in float32 and eval mode."""
-    path, name = _located(spec)
-    with seeded(0, _CPU):
-        model = read_folder(path)[0] if path.is_dir() else instantiate(path, name).float()
+def open_model(spec: str, weights: Path | None = None, trained: bool = True) -> Given:
+    """The model that `spec` names, in float32 and eval mode. Random weights are refused if it must be `trained`."""
+    if Path(spec).suffix.lower() == ".onnx":
         if weights:
-            assign_weights(model, read_weights(weights), weights)
-        elif not path.is_dir() and not _same_parameters(model, instantiate(path, name).float()):
-            raise NeuroDNNError(f"{spec} makes an untrained model with random weights. Give its own with --weights.")
-    return model.eval()
+            raise NeuroDNNError(f"{spec} holds its own weights. Drop --weights.")
+        return given(spec)
+    with seeded(0, _CPU):
+        if spec.startswith(TIMM):
+            found = from_timm(spec, pretrained=trained and not weights)
+        elif (located := _located(spec))[0].is_dir():
+            model, blueprint = read_folder(located[0])
+            found = Given(model, blueprint.input_shape)
+        else:
+            found = Given(instantiate(*located).float())
+            if trained and not weights and not _same_parameters(found.module, instantiate(*located).float()):
+                raise NeuroDNNError(
+                    f"{spec} makes an untrained model with random weights. Give its own with --weights."
+                )
+    if weights:
+        assign_weights(found.module, read_weights(weights), weights)
+    found.module.eval()
+    return found
+
+
+def load_model(spec: str, weights: Path | None = None) -> nn.Module:
+    return open_model(spec, weights).module
 
 
 def starting_model(blueprint: Blueprint, seed: int) -> tuple[nn.Module, Blueprint]:
@@ -87,7 +104,7 @@ def _located(spec: str) -> tuple[Path, str]:
     if not path.is_dir() and path.suffix != ".py":
         raise NeuroDNNError(
             f"{spec} is not a model. Give file.py:ClassOrFactory, with any weights file after --weights, "
-            "or a folder that `neurodnn train` wrote."
+            "an .onnx file, timm:NAME, or a folder that `neurodnn train` wrote."
         )
     return path, name
 

@@ -1,12 +1,18 @@
+import sys
+from types import SimpleNamespace
+
 import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from PIL import Image
 from safetensors.torch import save_file
 from torch import nn
 
+from neurodnn.converters.evaluate import FloatGraph
+from neurodnn.converters.prepare import prepare
 from neurodnn.errors import NeuroDNNError
-from neurodnn.pipeline.models import load_model
+from neurodnn.pipeline.models import load_model, open_model
 
 SOURCE = """
 import torch
@@ -123,3 +129,22 @@ def test_a_factory_may_bring_its_own_weights(source):
 def test_a_spec_that_gives_no_trained_model_is_refused(source, spec, message):
     with pytest.raises(NeuroDNNError, match=message):
         load_model(str(source.parent / spec), None)
+
+
+def test_a_timm_model_brings_its_input_size_mean_and_std(monkeypatch):
+    model, config = nn.Conv2d(3, 1, 4), {"input_size": (3, 4, 4), "mean": (0.5, 0.4, 0.3), "std": (0.25,) * 3}
+    timm = SimpleNamespace(
+        create_model=lambda name, pretrained: {"tiny.in1k": model}[name],
+        data=SimpleNamespace(resolve_model_data_config=lambda module: config),
+    )
+    monkeypatch.setitem(sys.modules, "timm", timm)
+    pictures = [Image.new("L", (9, 6), 255)]
+    for options, pixel in (({}, [2, 2.4, 2.8]), ({"mean": 0, "std": 1}, [1.0, 1, 1])):
+        prepared = prepare(open_model("timm:tiny.in1k"), pictures, **options)
+        wanted = model(torch.tensor(pixel).view(1, 3, 1, 1).expand(1, 3, 4, 4))
+        torch.testing.assert_close(torch.tensor(FloatGraph(prepared.graph).outputs(prepared.x)), wanted)
+    with pytest.raises(NeuroDNNError, match="Cannot get timm:huge"):
+        open_model("timm:huge")
+    monkeypatch.setitem(sys.modules, "timm", None)
+    with pytest.raises(NeuroDNNError, match=r"pip install 'neurodnn\[timm\]'"):
+        open_model("timm:tiny.in1k")

@@ -1,0 +1,42 @@
+"""Where in the user's model an operation or a failure comes from."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+import torch
+from torch import fx, nn
+
+_LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
+
+
+class Placed(nn.Module):
+    """A module that stands for part of a file, and gives its operations a `label` and `origin` of its own."""
+
+    label: str
+    origin: str
+
+
+def place(node: fx.Node, name: str, root: nn.Module) -> tuple[str, str]:
+    """A short name for the operation's population, and its module and source line for messages."""
+    path, kind = [("", ""), *node.meta.get("nn_module_stack", {}).values()][-1]
+    module = root
+    # A module that is called twice has "@1" after its path.
+    for step in re.sub(r"@\d+", "", path).split("."):
+        module = getattr(module, step, module)
+    if isinstance(module, Placed):
+        return module.label, module.origin
+    path = path.partition(".")[2]
+    label = path if path and kind.startswith("torch.nn.modules") else f"{path}.{name}".lstrip(".")
+    frames = re.findall(r'File "(.+)", line (\d+)', node.meta.get("stack_trace") or "")
+    return label, (f"{path} [{kind.rpartition('.')[2]}]" if path else "the model") + source_line(frames)
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's error, to quote in the middle of a sentence."""
+    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+
+
+def source_line(frames: Iterable[tuple[str, object]]) -> str:
+    """The innermost of the user's own frames, in brackets, if there is one."""
+    return "".join([f" ({Path(file).name}:{line})" for file, line in frames if not file.startswith(_LIBRARIES)][-1:])

@@ -1,0 +1,91 @@
+"""What `neurodnn inspect` says of a model, or of a saved network."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from neurodnn.data.layout import layouts, offered_shapes
+from neurodnn.data.sources import as_data
+from neurodnn.errors import NeuroDNNError, UnsupportedModelError
+from neurodnn.ir.graph import Layer, Node
+from neurodnn.ir.linear import Linear, Shape
+from neurodnn.ir.network import CLOCK, Network, Population
+from neurodnn.sim.cost import wiring
+
+
+def inspect_model(spec: str, weights: Path | None, data: str | None, shape: Shape | None) -> dict[str, Any]:
+    """The model's `obstacles`, and if it has none, its `populations`. It needs no trained weights."""
+    from neurodnn.converters.capture.runs import Runnable
+    from neurodnn.converters.capture.trace import capture
+    from neurodnn.converters.fold import fold
+    from neurodnn.converters.prepare import taken_shape
+    from neurodnn.pipeline.models import open_model
+
+    try:
+        known = open_model(spec, weights, trained=False)
+        if shape := shape or known.shape:
+            offered = layouts(shape)
+        elif data:
+            offered = offered_shapes(as_data(data).train)
+        else:
+            raise NeuroDNNError(f"{spec} does not say what input it takes. Give --data, or --shape such as 3,32,32.")
+        model = Runnable(known.module)
+        graph = fold(capture(model, taken_shape(model, offered)))
+    except UnsupportedModelError as error:
+        return {"obstacles": str(error).splitlines()}
+    return {
+        "obstacles": [],
+        "input_shape": graph.input_shape,
+        "output_shape": graph.output_shape,
+        "host_activation": None if graph.activation == "none" else graph.activation,
+        "neurons": sum(math.prod(node.shape) for node in graph.nodes),
+        "populations": [_planned(node) for node in graph.nodes],
+    }
+
+
+def inspect_network(network: Network) -> dict[str, Any]:
+    layers = {row["name"]: row for row in network.ledger.get("layers", ())}
+    return {
+        "target": network.target,
+        "schedule": network.schedule,
+        "steps": network.steps,
+        "latency": network.latency,
+        "period": network.period,
+        "input_shape": network.encoder.shape,
+        "output_shape": network.readout.shape,
+        "classes": len(network.classes) or None,
+        "neurons": sum(population.size for population in network.populations),
+        "connection_sparsity": wiring(network).sparsity,
+        "calibration_samples": network.ledger.get("samples"),
+        **network.ledger.get("stages", {}),
+        "headroom": network.ledger.get("headroom"),
+        "populations": [_built(network, p, layers.get(p.name, {})) for p in network.populations],
+    }
+
+
+def _planned(node: Node) -> dict[str, Any]:
+    kind = {"linear": "read-out"}.get(node.kind, node.kind) if isinstance(node, Layer) else "max-pool"
+    maps: list[Linear] = [term.map for term in node.terms] if isinstance(node, Layer) else [node.window]
+    return {"name": node.name, "kind": kind, "shape": node.shape, **_weights(maps), "origin": node.origin}
+
+
+def _built(network: Network, population: Population, measured: dict[str, Any]) -> dict[str, Any]:
+    maps = [p.synapses for p in network.incoming(population) if p.source not in (CLOCK, population.name)]
+    weights = _weights(maps)
+    live = sum(int(np.count_nonzero(linear.weight)) for linear in maps)
+    return {
+        "name": population.name,
+        "shape": population.shape,
+        **weights,
+        "sparsity": 1 - live / weights["weights"] if weights["weights"] else None,
+        "start": population.start,
+        "stop": population.stop,
+        **{measure: measured.get(measure) for measure in ("error", "saturation", "silence")},
+    }
+
+
+def _weights(maps: list[Linear]) -> dict[str, Any]:
+    kinds = "+".join(type(linear).__name__.lower() for linear in maps)
+    return {"projections": kinds, "weights": sum(linear.weight.size for linear in maps)}

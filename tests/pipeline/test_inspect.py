@@ -1,0 +1,81 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from typer.testing import CliRunner
+
+import neurodnn as nd
+from neurodnn.cli import app
+
+SOURCE = """
+from torch import nn
+
+class Smooth(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.act, self.norm = nn.Conv2d(1, 2, 3), nn.GELU(), nn.GroupNorm(1, 2)
+
+    def forward(self, x):
+        x = self.act(self.conv(x))
+        return self.norm(x)
+
+def plain():
+    return nn.Sequential(nn.Conv2d(1, 2, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(18, 10))
+"""
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    (tmp_path / "model.py").write_text(SOURCE)
+    monkeypatch.chdir(tmp_path)
+
+
+def inspect(*arguments):
+    return CliRunner().invoke(app, ["inspect", *arguments])
+
+
+def test_obstacles_come_all_at_once_with_status_1():
+    result = inspect("model.py:Smooth", "--shape", "1,8,8", "--json")
+    smooth, norm = json.loads(result.stdout)["obstacles"]
+    assert result.exit_code == 1
+    assert smooth.startswith("act [GELU] (model.py:10)")
+    assert norm.startswith("norm [GroupNorm] (model.py:11)")
+    assert smooth in inspect("model.py:Smooth", "--shape", "1x8x8").stdout
+
+
+def test_an_untrained_model_shows_its_populations():
+    result = inspect("model.py:plain", "--data", "digits", "--json")
+    rows = [(row["kind"], row["shape"]) for row in json.loads(result.stdout)["populations"]]
+    assert (result.exit_code, rows) == (0, [("relu", [2, 6, 6]), ("max-pool", [2, 3, 3]), ("read-out", [10])])
+    assert "2x6x6" in inspect("model.py:plain", "--shape", "1,8,8").stdout
+
+
+def test_a_network_shows_its_timing_sparsity_and_ledger():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2))
+    model[0].weight.data[:, :2] = 0
+    network = nd.convert(model, np.random.default_rng(0).random((64, 4)), steps=16)
+    network.save("net.snn")
+    figures = json.loads(inspect("net.snn", "--json").stdout)
+    assert (figures["steps"], figures["latency"], figures["period"]) == (16, network.latency, network.period)
+    assert figures["spiking"] == network.ledger["stages"]["spiking"]
+    assert figures["populations"][0]["sparsity"] >= 0.5
+    assert "saturation" in inspect("net.snn").stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["model.py:plain"], "Give --data, or --shape"),
+        (["model.py:plain", "--shape", "1,0"], "--shape is"),
+        (["model.py:plain", "--shape", "3,8,8"], "fails on samples"),
+        (["model.onnx", "--weights", "w.pt"], "holds its own weights"),
+        (["missing.snn"], "missing.snn"),
+    ],
+)
+def test_bad_input_has_status_2(arguments, message):
+    result = inspect(*arguments)
+    assert result.exit_code == 2
+    assert message in result.stderr
