@@ -10,8 +10,13 @@ until their first reset. Populations are (width, height, channels), as Lava has 
 
 import argparse
 import json
+import multiprocessing
+import os
 import resource
 import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -101,6 +106,30 @@ def connect(source: Any, projection: dict[str, Any], target: Any) -> None:
     synapses.a_out.reshape(target.shape).connect(target)
 
 
+@contextmanager
+def running(process: Any, config: Any) -> Iterator[None]:
+    """Start and stop Lava's workers. Lava would wait for ever on one that fails, so that ends the program."""
+    others = set(multiprocessing.active_children())
+    process.create_runtime(config)
+    workers: list[Any] = [c for c in set(multiprocessing.active_children()) - others if hasattr(c, "exception")]
+    stopping = threading.Event()
+
+    def watch() -> None:
+        while not stopping.wait(1):
+            for failure in (worker.exception for worker in workers if worker.exception or not worker.is_alive()):
+                print(failure[1] if failure else "RuntimeError: a worker was killed", file=sys.stderr, flush=True)
+                for worker in multiprocessing.active_children():
+                    worker.terminate()
+                os._exit(1)
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    yield
+    stopping.set()
+    watcher.join()
+    process.stop()
+
+
 def run(codes: Any, record: bool) -> dict[str, Any]:
     """Stream `codes` through one process graph.
 
@@ -120,20 +149,20 @@ def run(codes: Any, record: bool) -> dict[str, Any]:
     ready = [(sample + 1) * PERIOD + NETWORK["latency"] for sample in range(count)]
     end = (count + 1) * PERIOD + NETWORK["last_start"] if record else ready[-1]
     now, voltages = 0, []
-    for pause in sorted({*ready, end}):
-        readout.run(RunSteps(pause - now, blocking=False), config)
-        for step in range(now, pause) if record else []:
-            for population in populations:
-                spikes = probes[population["key"]].receive()
-                sample, moment = divmod(step - PERIOD - population["start"], PERIOD)
-                if 0 <= sample < count:
-                    results[population["key"]][sample, moment] = np.packbits(spikes.T.ravel() > 0)
-            print(f"step {step + 1} of {end}", end="\r", file=sys.stderr, flush=True)
-        readout.wait()
-        now = pause
-        if pause in ready:
-            voltages.append(readout.v.get().T.ravel().astype(np.int64))
-    readout.stop()
+    with running(readout, config):
+        for pause in sorted({*ready, end}):
+            readout.run(RunSteps(pause - now, blocking=False), config)
+            for step in range(now, pause) if record else []:
+                for population in populations:
+                    spikes = probes[population["key"]].receive()
+                    sample, moment = divmod(step - PERIOD - population["start"], PERIOD)
+                    if 0 <= sample < count:
+                        results[population["key"]][sample, moment] = np.packbits(spikes.T.ravel() > 0)
+                print(f"step {step + 1} of {end}", end="\r", file=sys.stderr, flush=True)
+            readout.wait()
+            now = pause
+            if pause in ready:
+                voltages.append(readout.v.get().T.ravel().astype(np.int64))
     return {"voltage": np.stack(voltages), **results}
 
 

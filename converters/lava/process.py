@@ -23,8 +23,8 @@ del sys.argv[0]
 runpy.run_path(sys.argv[0], run_name="__main__")
 """
 _STEP = re.compile(rb"step (\d+) of (\d+)\r")
-# Lava prints a worker's error and then waits for that worker for ever.
-_FAILED = re.compile(rb"Traceback \(most recent call last\)|Encountered Fatal Exception")
+# After an error, the script may wait for Lava's workers for ever.
+_FAILED = re.compile(rb"Traceback \(most recent call last\)")
 _LAST_WORDS_SECONDS = 2
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from neurodnn.converters.evaluate import batch_size, project, tensor
+from neurodnn.converters.evaluate import FloatGraph, batch_size, project, tensor
 from neurodnn.converters.quantise.layer import Code
 from neurodnn.converters.quantise.model import QuantisedModel
 from neurodnn.converters.quantise.schedule import Schedule, sum_to
@@ -24,7 +24,6 @@ SCHEDULES: dict[str, Callable[[Graph, int, Target], Schedule]] = {"staged": Stag
 
 # Synthetic inputs that only widen the ranges, as a guard against data unlike the calibration set.
 STRANGERS = 16
-CEIL, LATE = 1, 0
 # Streaming costs a pass for each step, so it is fitted on fewer samples: as many as give this many frames and values.
 MAX_FRAMES, MAX_VALUES, MIN_SAMPLES = 1 << 14, 1 << 26, 16
 
@@ -49,7 +48,7 @@ class Calibrator:
         with task(f"Calibrating for {steps} steps", len(model.layers)) as advance:
             for node, codes, real, strange in _sweep(model, x):
                 layer, floats = model.layers[node.name], self._statistics[node.name]
-                layer.log_step.copy_((floats.best_step(steps) * CEIL).log())
+                layer.log_step.copy_((floats.best_step(schedule.levels) * schedule.levels / steps).log())
                 layer.unit.copy_(floats.best_step(1))
                 layer.offset.copy_(floats.low * (node.kind == "relay"))
                 for term in layer.terms:
@@ -57,7 +56,10 @@ class Calibrator:
                 _fit_range(model, node, codes, real + strange)
                 sources, _, _, room = model.scaling(node, codes)
                 layer.choose_exponents(sources, room)
-                _match_mean(model, node, codes, real, means[node.name])
+                if node.kind == "linear":
+                    _fit_readout(model, node, codes, real, x)
+                else:
+                    _match_mean(model, node, codes, real, means[node.name])
                 advance(1)
         return model
 
@@ -78,7 +80,7 @@ def _affordable(model: QuantisedModel, x: Array) -> Array:
 
 
 def _sweep(model: QuantisedModel, x: Array) -> Iterator[tuple[Layer, dict[str, Code], list[Batch], list[Batch]]]:
-    """Yield each layer with what it receives for `x` and for the strangers, and run it once the caller has fitted it."""
+    """Yield each layer with what it receives for `x` and for the strangers, and run it once it has been fitted."""
     schedule, encoder = model.schedule, model.encoder
     ends = [np.repeat(end, encoder.size // len(end)).reshape(1, *encoder.shape) for end in (encoder.low, encoder.high)]
     size = max(1, batch_size(model.graph) // schedule.frames)
@@ -135,20 +137,32 @@ def _match_mean(
     integers = model.integers(node, codes)
     totals = [[part.sum(1, keepdim=True) for part in _floats(batch)] for batch in batches]
     sums = model.receive(node, integers, [sum(parts[1:], parts[0]) / samples for parts in zip(*totals, strict=True)])
-    if node.kind == "linear":
-        layer.shift += floats.mean_sum - model.read(sums, integers).mean((0, 2, 3))
-        return
     received = (sums.mean(0) * schedule.frames + integers.bias).mean((0, 2, 3))
     layer.shift += floats.mean_sum - layer.offset - received / integers.scale
 
     integers = model.integers(node, codes)
     mean, active = sums.new_zeros(2, len(layer.shift), 1, 1)
     for batch in batches:
-        counts = schedule.fire(model.receive(node, integers, _floats(batch)), integers)
-        k = int(LATE * schedule.frames)
-        counts = counts[k:].mean(0, keepdim=True) * schedule.frames
+        activity = schedule.fire(model.receive(node, integers, _floats(batch)), integers)
+        # Streaming rates are matched once they have settled.
+        counts = activity[schedule.frames // 2 :].mean(0, keepdim=True) * schedule.frames
         mean += sum_to(counts, mean.shape)
         active += sum_to(counts.clamp_(max=1), mean.shape)
     mean, active = (total.flatten() / (samples * math.prod(node.shape[1:])) for total in (mean, active))
     step = integers.code.step
     layer.shift += ((floats.mean_value - layer.offset - mean * step) / active.clamp(min=0.05)).clamp(-step, step)
+
+
+def _fit_readout(model: QuantisedModel, node: Layer, codes: dict[str, Code], batches: list[Batch], x: Array) -> None:
+    """Skip the number of first frames that gives the least output error, and take off the mean error."""
+    schedule, integers, floats = model.schedule, model.integers(node, codes), FloatGraph(model.graph)
+    choices = sorted({schedule.frames * eighths // 8 for eighths in range(7)})
+    moments = torch.zeros(len(choices), 2, node.shape[0], dtype=torch.float64)
+    for batch, part in zip(batches, tensor(x).split([batch[0].shape[1] for batch in batches]), strict=True):
+        sums, wanted = model.receive(node, integers, _floats(batch)), floats(part)
+        for row, schedule.settling in zip(moments, choices, strict=True):
+            errors = (wanted.reshape(sums.shape[1:]) - model.read(sums, integers)).double()
+            row += torch.stack([errors, errors**2]).sum(1).mean((2, 3)) / len(x)
+    best = int((moments[:, 1] - moments[:, 0] ** 2).sum(1).argmin())
+    schedule.settling = choices[best]
+    model.layers[node.name].shift += moments[best, 0]

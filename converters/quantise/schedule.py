@@ -22,6 +22,8 @@ class Schedule(Protocol):
     period: int
     # The length of activity's time axis, and the number of steps on which the input is sent.
     frames: int
+    # The number of levels that ceilings are chosen for.
+    levels: float
     # The frames that the read-out skips.
     settling: int
 

@@ -21,7 +21,7 @@ class Staged:
     name, frames, settling = "staged", 1, 0
 
     def __init__(self, graph: Graph, steps: int, target: Target) -> None:
-        self.steps, self._target = steps, target
+        self.steps, self.levels, self._target = steps, float(steps), target
         self._starts: dict[str, int] = {}
         self._windows = {INPUT: range(1)}
         spans = []

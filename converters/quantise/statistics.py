@@ -31,7 +31,7 @@ class Statistics:
     mean_sum: Tensor
     mean_value: Tensor
 
-    def best_step(self, levels: int) -> Tensor:
+    def best_step(self, levels: float) -> Tensor:
         """The value of one spike that gives the least squared error, rounding and clipping together."""
         values = (torch.arange(BINS) + 0.5) / BINS
         steps = torch.arange(1, CANDIDATES + 1)[:, None] / (CANDIDATES * levels)

@@ -24,7 +24,8 @@ class Streaming:
 
     def __init__(self, graph: Graph, steps: int, target: Target) -> None:
         self.steps = self.frames = steps
-        self.settling = steps // 2
+        # Uneven timing adds noise beyond rounding, which lower ceilings pay for.
+        self.levels, self.settling = max(1, steps / 3), 0
         # One idle step keeps a sample's last subtraction out of the next sample.
         self.period, self._target = target.period(steps + 1), target
         self._trees = {node.name: max_tree(node) for node in graph.nodes if isinstance(node, MaxPool)}
@@ -121,8 +122,11 @@ class Streaming:
 
 
 def _threshold(theta: Any) -> Any:
-    """Firing from half of theta on makes a count round to nearest. Halfway between integers, it allows no ties."""
-    return (theta + 1) // 2 - 0.5
+    """Firing at half of theta would round a count to nearest. A little higher, passing noise fires fewer spikes.
+
+    It lies halfway between integers, which allows no ties.
+    """
+    return (theta * 5 + 7) // 8 - 0.5
 
 
 class _Fire(torch.autograd.Function):

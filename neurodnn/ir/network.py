@@ -97,7 +97,8 @@ class Network:
     """Populations in feed-forward order, with their projections and the host's encoder and read-out.
 
     `steps` is the largest spike count of an activation, and `period` the number of steps between samples.
-    Each `clock` line fires on the steps [first, stop) of every period. `ledger` is what conversion measured on the calibration data.
+    Each `clock` line fires on the steps [first, stop) of every period. `ledger` is what conversion measured on the
+    calibration data.
     """
 
     encoder: Encoder

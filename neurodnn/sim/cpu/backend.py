@@ -15,7 +15,7 @@ from neurodnn.sim.cpu.jit import ROWS
 from neurodnn.sim.cpu.layout import round_up
 from neurodnn.sim.cpu.stepped import Stepped
 
-# A block's widest layer has about this many neurons: enough work to hide Python's share, and little enough for the cache.
+# A block's widest layer has about this many neurons: enough to hide Python's share, and few enough for the cache.
 BLOCK_NEURONS = 1 << 19
 BLOCK_BYTES = 1 << 26
 

@@ -19,12 +19,11 @@ I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F64 = ir.DoubleType()
 
 
-@dataclass(frozen=True)
 class Lanes:
     """A vector or a scalar. Python numbers and scalars mix with vectors, as in NumPy."""
 
-    builder: Any
-    value: Any
+    def __init__(self, builder: Any, value: Any) -> None:
+        self.builder, self.value = builder, value
 
     @property
     def count(self) -> int | None:

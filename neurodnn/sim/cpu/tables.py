@@ -1,6 +1,7 @@
 """Projections from spikes, as table look-ups: each byte of spikes selects a ready-made sum of eight weight rows."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -87,7 +88,7 @@ def build_tables(feeds: list[Feed], target: Layout) -> Tables:
         timing = feed.arrival, len(feed.sending), feed.exponent
         for index in range(target.blocks):
             cuts = first_read + _narrow_runs(chunks.weight, *chunks.bounds[index : index + 2])
-            runs += [(index, first, stop, *timing) for first, stop in zip(cuts, cuts[1:], strict=False)]
+            runs += [(index, first, stop, *timing) for first, stop in pairwise(cuts)]
     ordered = np.array(sorted(runs), np.int64).reshape(-1, 6)
     return Tables(
         np.concatenate(taps, 1).astype(np.int64),
