@@ -7,12 +7,14 @@ from typing import Any, Literal
 
 from torch import nn
 
+from neurodnn.converters.capture.given import Given
 from neurodnn.converters.ledger import Fidelity, diagnosis, draw_up, float_scores, spiking_scores
 from neurodnn.converters.prepare import Prepared, prepare
 from neurodnn.converters.quantise.calibrate import SCHEDULES, Calibrator
 from neurodnn.converters.quantise.model import QuantisedModel
 from neurodnn.data.sources import as_source
 from neurodnn.errors import ConversionError, NeuroDNNError
+from neurodnn.files import PathLike
 from neurodnn.hardware.lower import lower
 from neurodnn.hardware.target import load_target
 from neurodnn.ir.linear import Array
@@ -37,7 +39,7 @@ class _Trial:
 
 
 def convert(
-    model: nn.Module,
+    model: nn.Module | Given | PathLike,
     calibration: Any,
     steps: int | Literal["auto"] = "auto",
     schedule: str = "staged",

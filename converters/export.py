@@ -4,7 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from neurodnn.converters.lava.folder import NETWORK, Verification, verify_folder, write_folder
-from neurodnn.data.sources import as_source, sample
+from neurodnn.data.sources import sample
+from neurodnn.data.trains import source_for
 from neurodnn.errors import NeuroDNNError
 from neurodnn.files import PathLike
 from neurodnn.ir.network import Network, as_network
@@ -27,7 +28,7 @@ def export(network: Network, folder: PathLike, format: str = "lava", data: Any =
     x = (
         encoder.synthesise(GOLDEN_SAMPLES, seed=1)
         if data is None
-        else sample(as_source(data, "test", encoder.shape), GOLDEN_SAMPLES).x
+        else sample(source_for(encoder, data, "test"), GOLDEN_SAMPLES).x
     )
     with task("Exporting"):
         write_folder(network, Path(folder), x)
@@ -37,5 +38,5 @@ def verify(folder: PathLike, data: Any = None, samples: int = VERIFIED_SAMPLES) 
     """Run an exported folder's script in Lava, on its golden inputs or on up to `samples` of `data`."""
     if not isinstance(samples, int) or samples < 1:
         raise NeuroDNNError(f"samples is {samples!r}. Give a whole number from 1.")
-    shape = None if data is None else load(Path(folder, NETWORK)).encoder.shape
-    return verify_folder(Path(folder), None if data is None else sample(as_source(data, "test", shape), samples).x)
+    source = None if data is None else source_for(load(Path(folder, NETWORK)).encoder, data, "test")
+    return verify_folder(Path(folder), None if source is None else sample(source, samples).x)

@@ -2,7 +2,8 @@
 
 A lowered population is reset once a period. If its window opens later, a *hold* pulse pushes it far below threshold
 while its input arrives, and a *lift* takes the hold back and adds the initial voltage. After its last step, a *drop*
-silences it until the next reset. The spikes are the same as long as no input outweighs the hold or the drop.
+silences it until the next reset, and is topped up where it would leak away.
+The spikes are the same as long as no input outweighs the hold or the drop.
 """
 
 from dataclasses import replace
@@ -10,20 +11,22 @@ from dataclasses import replace
 import numpy as np
 
 from neurodnn.hardware.ranges import check_ranges, require
-from neurodnn.hardware.target import Target, load_target
+from neurodnn.hardware.target import Target, target_of
 from neurodnn.ir.linear import Array, Pair, Sparse, diagonal, grid
 from neurodnn.ir.network import CLOCK, ZERO, Network, Population, Projection
-from neurodnn.ir.neuron import WEIGHT_UNIT
+from neurodnn.ir.neuron import FULL_DECAY, WEIGHT_UNIT
 
 # The weight that each neuron receives on every step of [first, stop).
 Pulses = dict[Pair, Array]
 
+_CROWDED = "needs more steps between samples, or one sample's spikes would reach another"
+
 
 def lower(network: Network) -> Network:
     """The same network in its target's stock parts, or a RangeError that names what does not fit."""
-    target = load_target(network.target)
+    target = target_of(network)
     require(not network.clock, "The network", target, "is lowered already")
-    parts = [_lower_population(population, network.period, target) for population in network.populations]
+    parts = [_lower_population(network, population, target) for population in network.populations]
     lines = list(dict.fromkeys(steps for _, pulses in parts for steps in pulses))
     added = [projection for stock, pulses in parts for projection in _wire(pulses, stock, lines, target)]
     added += [_feedback(population, target) for population in network.populations if population.subtract.any()]
@@ -49,15 +52,19 @@ def safe_sums(population: Population, target: Target) -> tuple[Array, Array]:
     return -((limit + initial) // WEIGHT_UNIT), high // WEIGHT_UNIT
 
 
-def _lower_population(population: Population, period: int, target: Target) -> tuple[Population, Pulses]:
+def _lower_population(network: Network, population: Population, target: Target) -> tuple[Population, Pulses]:
     """The stock population, and the pulses that it needs."""
-    if population.leakless and population.window is None and not (population.bias.any() or population.initial.any()):
+    name, firing, start, period = repr(population.name), population.firing, population.start, network.period
+    first, last = _arrivals(network, population)
+    require(population.stop - period <= first and last < start + period, name, target, _CROWDED)
+    extras = (population.bias, population.initial, population.drive, population.subtract)
+    passive = population.current_decay == FULL_DECAY and population.window is None and not any(map(np.any, extras))
+    if passive and start <= first and last < population.stop:
         return population, {}  # It fires only on steps that bring input.
-    name, firing, start = repr(population.name), population.firing, population.start
     stock = replace(population, initial=ZERO, window=None, drive=ZERO, subtract=ZERO)
     initial, bias = population.each(population.initial), population.each(population.bias)
     pulses = {(start, population.stop): population.each(population.drive)}
-    if population.window is not None or initial.any():
+    if (firing and firing.start > start) or initial.any():
         whole = population.leakless and not (initial % WEIGHT_UNIT).any() and not (bias % WEIGHT_UNIT).any()
         require(whole, name, target, "has a window or an initial voltage, but leaks or has fractional voltages")
         pulses = {(start, start + 1): initial // WEIGHT_UNIT}
@@ -70,15 +77,25 @@ def _lower_population(population: Population, period: int, target: Target) -> tu
         lift = hold + (initial - bias) // WEIGHT_UNIT
         pulses = {(start, start + 1): -hold, (firing.start, firing.start + 1): lift}
     idle = start + period - population.stop
-    # Without an idle step, the last spike's subtraction would reach the next sample.
-    require(start >= 0 and idle >= population.subtract.any(), name, target, "needs one more step between samples")
+    require(start >= 0 and last < start + period, name, target, _CROWDED)
     if idle:
         # A leakless voltage keeps the drop. Otherwise the current must, and then the bias does not add up.
         keeps = population.leakless or population.decays == (target.min_current_decay, target.max_voltage_decay)
         rise = bias.max() * (idle if population.leakless else 1)
-        require(keeps and rise <= target.max_pulse * WEIGHT_UNIT, name, target, "would fire between samples")
+        require(rise <= target.max_pulse * WEIGHT_UNIT, name, target, "would fire between samples")
         pulses[population.stop, population.stop + 1] = np.full(population.size, -target.max_pulse)
+        if idle > 1 and not keeps:
+            lost = target.max_pulse * population.current_decay // FULL_DECAY
+            pulses[population.stop + 1, start + period] = np.full(population.size, -lost)
     return replace(stock, start=start, duration=period), pulses
+
+
+def _arrivals(network: Network, population: Population) -> Pair:
+    """The first and last step on which it runs or one sample's spikes can reach it, its own subtraction included."""
+    sent = [(network.firing(p.source), p.delay) for p in network.incoming(population)]
+    sent += [(range(population.start, population.stop), int(population.subtract.any()))]
+    steps = [step + delay for firing, delay in sent if firing for step in (firing[0], firing[-1])]
+    return min(steps), max(steps)
 
 
 def _hold(population: Population, target: Target) -> Array:

@@ -1,11 +1,13 @@
 """A chip's integer ranges, as data."""
 
 import tomllib
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from neurodnn.errors import NeuroDNNError
+from neurodnn.ir.network import Network
 from neurodnn.ir.neuron import WEIGHT_UNIT
 
 
@@ -56,14 +58,26 @@ class Target:
         """The largest voltage, in units of weight."""
         return ((1 << self.voltage_bits - 1) - 1) // WEIGHT_UNIT
 
+    def record(self) -> dict[str, Any]:
+        """What a network keeps as its `own_target`, so that it does not depend on the user's file."""
+        return {} if self.name in _built_in() and self == load_target(self.name) else asdict(self)
+
     def period(self, steps: int) -> int:
         """The shortest period of at least `steps`."""
         return 1 << (steps - 1).bit_length() if self.power_of_two_period else steps
 
 
+def target_of(network: Network) -> Target:
+    return Target(**network.own_target) if network.own_target else load_target(network.target)
+
+
+def _built_in() -> dict[str, Path]:
+    return {path.stem: path for path in Path(__file__).parent.glob("*.toml")}
+
+
 @cache
 def load_target(name: str) -> Target:
-    files = {path.stem: path for path in Path(__file__).parent.glob("*.toml")}
+    files = _built_in()
     if name not in files:
         raise NeuroDNNError(f"There is no target {name!r}. Choose from {', '.join(sorted(files))}.")
     return Target(**tomllib.loads(files[name].read_text(encoding="utf-8")))

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from neurodnn.errors import NeuroDNNError
 
 if TYPE_CHECKING:
+    from neurodnn import nn
     from neurodnn.converters.convert import convert
     from neurodnn.converters.export import export, verify
     from neurodnn.data.load import load_data
@@ -15,7 +16,19 @@ if TYPE_CHECKING:
     from neurodnn.pipeline.simulate import simulate
     from neurodnn.pipeline.train import train
 
-__all__ = ["Network", "NeuroDNNError", "convert", "export", "load", "load_data", "lower", "simulate", "train", "verify"]
+__all__ = [
+    "Network",
+    "NeuroDNNError",
+    "convert",
+    "export",
+    "load",
+    "load_data",
+    "lower",
+    "nn",
+    "simulate",
+    "train",
+    "verify",
+]
 
 # Names load on first use, because importing torch or numba takes seconds.
 _HOMES = {
@@ -32,6 +45,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "nn":
+        return import_module("neurodnn.nn")
     if name not in _HOMES:
         raise AttributeError(f"module 'neurodnn' has no attribute {name!r}")
     return getattr(import_module(f"neurodnn.{_HOMES[name]}"), name)

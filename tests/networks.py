@@ -14,7 +14,8 @@ CHANNELS = (1, 2, 3, 5, 8, 16, 17, 33)
 
 
 def inputs(network, count, seed=0):
-    return np.random.default_rng(seed).random((count, *network.encoder.shape), np.float32)
+    x = np.random.default_rng(seed).random((count, *network.encoder.sample_shape), np.float32)
+    return np.float32(x < 0.3).swapaxes(0, 1) if network.encoder.spiking else x
 
 
 def small_cnn(seed=0):
@@ -143,4 +144,26 @@ def wild_network(seed):
         extras = values(size, 2**23 - 1), window, values(shape[0], 2**17), values(shape[0], 2**17)
         populations.append(Population(name, shape, start, duration, threshold, values(1, 2**22), *decays, *extras))
         shapes[name] = shape
+        if rng.random() < 0.3:
+            synapses = random_synapses(rng, shape, shape, int(rng.choice([10, 254, 4094])))
+            projections.append(Projection(name, name, synapses, int(rng.integers(0, 5)), int(rng.integers(1, 4))))
     return _assemble(shapes[INPUT], populations, projections, 4, 32, int(rng.integers(1, 12)))
+
+
+def recurrent_network(seed):
+    """Leaky neurons with recurrence and delays, fed with spike trains, within Loihi's ranges."""
+    rng = np.random.default_rng(seed)
+    steps, shapes = int(rng.integers(3, 12)), {INPUT: (int(rng.integers(2, 9)),)}
+    populations, projections = [], []
+    for index in range(2):
+        name, source, shape = f"p{index}", list(shapes)[-1], (int(rng.choice(CHANNELS)),)
+        decays = (int(rng.choice([300, 2048, 4096])), int(rng.choice([0, 400, 4095])))
+        populations.append(Population(name, shape, index + 1, steps, 64 * 60, rng.integers(-400, 900, shape), *decays))
+        for sender in (source, name):
+            synapses = random_synapses(rng, shapes.get(sender, shape), shape, 80 if sender == source else 20)
+            projections.append(Projection(sender, name, synapses, 0, int(rng.integers(1, 4))))
+        shapes[name] = shape
+    populations.append(Population("out", (3,), 3, steps, voltage_decay=400, window=(3 + steps, 3 + steps)))
+    projections.append(Projection("p1", "out", Dense(2 * rng.integers(-50, 50, (3, *shape)))))
+    encoder = Encoder(shapes[INPUT], [0], [1], [1], 16, steps, time_axis=0)
+    return replace(_assemble(shapes[INPUT], populations, projections, steps, 16), encoder=encoder)

@@ -5,7 +5,8 @@
     python classify.py inputs.npy -o out.npz   save the outputs too; with --record, also every spike
 
 Samples are streamed back to back, one every `period` steps. The first period carries none, since neurons fire freely
-until their first reset. Populations are (width, height, channels), as Lava has it; files are in PyTorch's order.
+until their first reset. Spike trains are read in the form that the network was converted with.
+Populations are (width, height, channels), as Lava has it; files are in PyTorch's order.
 """
 
 import argparse
@@ -40,16 +41,21 @@ RUN_VALUES = 1 << 25
 
 
 def encode(x: Any) -> Any:
-    """Inputs [N, ...] to graded spikes [N, size]. 8-bit images are scaled to [0, 1] first."""
+    """Inputs [N, ...], or trains [N, time, ...], to graded spikes [N, 1 or time, size]. 8-bit images are scaled."""
     encoder = NETWORK["encoder"]
-    x = np.divide(x, 255, dtype=np.float32) if x.dtype == np.uint8 else x.astype(np.float32)
-    if not len(x) or [n for n in x.shape[1:] if n != 1] != [n for n in encoder["shape"] if n != 1]:
-        raise ValueError(f"The network takes a batch of samples of shape {encoder['shape']}, not {x.shape}.")
+    image = x.dtype == np.uint8 and encoder["time_axis"] is None
+    x = np.divide(x, 255, dtype=np.float32) if image else x.astype(np.float32)
+    forms = [[encoder["duration"], *encoder["shape"]], *([encoder["shape"]] if encoder["time_axis"] is None else [])]
+    if not len(x) or [n for n in x.shape[1:] if n != 1] not in ([n for n in form if n != 1] for form in forms):
+        raise ValueError(f"The network takes a batch of samples of shape {forms[-1]}, not {x.shape}.")
+    if encoder["spiking"] and (x != np.rint(x)).any():
+        raise ValueError("The network takes spikes, but the input has fractions.")
     if not np.abs(x).max() <= encoder["largest_input"]:
         raise ValueError("The input is not finite, or far outside its calibrated range. Scale it as in calibration.")
     low, gain = ARRAYS["encoder.low"][:, None], ARRAYS["encoder.gain"][:, None]
-    codes = np.rint((x.reshape(len(x), len(low), -1) - low) * gain)
-    return codes.clip(-encoder["limit"], encoder["limit"]).astype(np.int32).reshape(len(x), -1)
+    size = int(np.prod(encoder["shape"]))
+    codes = np.rint((x.reshape(-1, len(low), size // len(low)) - low) * gain)
+    return codes.clip(-encoder["limit"], encoder["limit"]).astype(np.int32).reshape(len(x), -1, size)
 
 
 def decode(voltage: Any) -> Any:
@@ -66,8 +72,8 @@ def decode(voltage: Any) -> Any:
 
 def build(codes: Any) -> dict[str, Any]:
     """The process graph, fed with `codes` after one empty period: the sources and populations, by name."""
-    stream = np.zeros((codes.shape[1], len(codes) + 2 + NETWORK["last_start"] // PERIOD, PERIOD), np.int32)
-    stream[:, 1 : len(codes) + 1, : NETWORK["encoder"]["duration"]] = codes.T[:, :, None]
+    stream = np.zeros((codes.shape[2], len(codes) + 2 + NETWORK["last_start"] // PERIOD, PERIOD), np.int32)
+    stream[:, 1 : len(codes) + 1, : NETWORK["encoder"]["duration"]] = codes.transpose(2, 0, 1)
     processes = {"input": RingBuffer(data=stream.reshape(len(stream), -1)), "clock": RingBuffer(data=ARRAYS["clock"])}
     for population in NETWORK["populations"]:
         processes[population["name"]] = LIFReset(
@@ -172,7 +178,7 @@ def classify(x: Any, record: bool = False) -> dict[str, Any]:
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (10240 if most == resource.RLIM_INFINITY else most, most))
     codes = encode(x)
-    size = max(8, RUN_VALUES // (codes.shape[1] * PERIOD))
+    size = max(8, RUN_VALUES // (codes.shape[2] * PERIOD))
     runs = [run(codes[first : first + size], record) for first in range(0, len(codes), size)]
     results = {key: np.concatenate([part[key] for part in runs]) for key in runs[0]}
     return {"output": decode(results["voltage"]), **results}
@@ -201,6 +207,7 @@ def main() -> int:
     try:
         x = np.load(options.inputs)
         x = x if isinstance(x, np.ndarray) else x["x"]
+        x = x.swapaxes(0, 1) if NETWORK["encoder"]["time_axis"] == 0 else x
         encode(x)
     except (OSError, EOFError, KeyError, ValueError) as error:
         parser.error(str(error))

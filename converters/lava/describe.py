@@ -16,6 +16,8 @@ GRADED_BITS = 16
 # Lava holds a convolution's sizes in 8 signed bits, and gives zeros past them.
 MAX_CONV_SIZE = 127
 
+_ENCODER = ("shape", "limit", "duration", "largest_input", "time_axis", "spiking")
+
 
 def population_key(index: int) -> str:
     return f"population{index}"
@@ -61,7 +63,7 @@ def describe(lowered: Network, target: Target) -> tuple[dict[str, Any], dict[str
         "latency": lowered.latency,
         "last_start": max(population.start for population in lowered.populations),
         "classes": lowered.classes,
-        "encoder": {name: getattr(encoder, name) for name in ("shape", "limit", "duration", "largest_input")},
+        "encoder": {name: getattr(encoder, name) for name in _ENCODER},
         "readout": {name: getattr(readout, name) for name in ("population", "shape", "activation", "axis")},
         "populations": populations,
         "projections": projections,

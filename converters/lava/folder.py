@@ -68,7 +68,7 @@ def verify_folder(folder: Path, x: Array | None) -> Verification:
     expected = _expected(network, x)
     with tempfile.TemporaryDirectory() as temporary:
         inputs, outputs = Path(temporary, "inputs.npy"), Path(temporary, "outputs.npz")
-        np.save(inputs, x)
+        np.save(inputs, x.swapaxes(0, 1) if network.encoder.time_axis == 0 else x)
         run_script(lava_python(), folder / SCRIPT, [str(inputs), "-o", str(outputs), "--record"])
         got = _read(outputs, list(expected))
     if any(got[key].shape != values.shape for key, values in expected.items()):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import reduce
 
 import torch
 from torch import Tensor, nn
@@ -120,7 +121,7 @@ class QuantisedModel(nn.Module):
                 weight, x = weight.double(), x.double()  # float32 would round the sum
             sums = project(term.map, weight, x.flatten(0, 1), node.shape).unflatten(0, x.shape[:2])
             parts.append(sums.floor().float() if graded else sums)
-        return sum(parts[1:], parts[0])
+        return reduce(torch.add, parts)
 
     def read(self, sums: Tensor, integers: Integers) -> Tensor:
         scale, offset = self._reading(integers)
@@ -150,6 +151,7 @@ class QuantisedModel(nn.Module):
             schedule.name,
             self.target.name,
             self.target.voltage_bits,
+            own_target=self.target.record(),
         )
 
     def _reading(self, integers: Integers) -> tuple[Tensor, Tensor]:

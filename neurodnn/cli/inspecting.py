@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from neurodnn.cli.deploying import DATA_HELP, Weights
-from neurodnn.cli.output import Json, _printable, _text, require, working
+from neurodnn.cli.output import Json, as_text, printable, require, working
 from neurodnn.errors import NeuroDNNError
 
 
@@ -30,7 +30,7 @@ def inspect(
         obstacles, populations = found.get("obstacles", []), found.get("populations", [])
         figures.update(found if as_json else found | {"obstacles": len(obstacles) or None, "populations": None})
     if not as_json:
-        typer.echo("\n".join(["", *map(_printable, obstacles), *_table(populations)]))
+        typer.echo("\n".join(["", *map(printable, obstacles), *_table(populations)]))
     require(not obstacles, "the model does not convert as it is.")
 
 
@@ -43,7 +43,7 @@ def _shape(text: str) -> tuple[int, ...]:
 
 def _table(rows: list[dict[str, Any]]) -> list[str]:
     def cell(key: str, value: Any) -> str:
-        return "" if value is None else "x".join(map(str, value)) if key == "shape" else _text(key, value)
+        return "" if value is None else "x".join(map(str, value)) if key == "shape" else as_text(key, value)
 
     cells = [list(row) for row in rows[:1]] + [[cell(key, value) for key, value in row.items()] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]

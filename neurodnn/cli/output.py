@@ -29,7 +29,7 @@ def working(as_json: bool) -> Iterator[dict[str, Any]]:
     except NeuroDNNError as error:
         if as_json:
             typer.echo(json.dumps({"error": str(error)}))
-        typer.echo(f"Error: {_printable(str(error))}", err=True)
+        typer.echo(f"Error: {printable(str(error))}", err=True)
         raise typer.Exit(BAD_INPUT) from error
     figures = {key: value for key, value in figures.items() if value is not None}
     typer.echo(json.dumps(figures) if as_json else _summary(figures))
@@ -38,25 +38,25 @@ def working(as_json: bool) -> Iterator[dict[str, Any]]:
 def require(passed: bool, failure: str) -> None:
     """Exit with the status of a failed check, unless it passed."""
     if not passed:
-        typer.echo(f"Failed: {_printable(failure)}", err=True)
+        typer.echo(f"Failed: {printable(failure)}", err=True)
         raise typer.Exit(CHECK_FAILED)
 
 
 def _summary(figures: Mapping[str, Any]) -> str:
     width = max(map(len, figures), default=0)
-    return "\n".join(f"{key.replace('_', ' '):{width}}  {_text(key, value)}" for key, value in figures.items())
+    return "\n".join(f"{key.replace('_', ' '):{width}}  {as_text(key, value)}" for key, value in figures.items())
 
 
-def _text(key: str, value: Any) -> str:
+def as_text(key: str, value: Any) -> str:
     if isinstance(value, Mapping):
-        return ", ".join(f"{_printable(name)}: {_text(name, item)}" for name, item in value.items())
+        return ", ".join(f"{printable(name)}: {as_text(name, item)}" for name, item in value.items())
     if isinstance(value, float) and key.endswith(_SHARES):
         return f"{value:.2%}"
     if isinstance(value, float):
         return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
-    return f"{value:,}" if type(value) is int else _printable(str(value))
+    return f"{value:,}" if type(value) is int else printable(str(value))
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """Escape control characters, so that names from users' files cannot drive the terminal."""
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)

@@ -6,7 +6,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from neurodnn.data.split import Indices, Split
-from neurodnn.ir.linear import Shape
+from neurodnn.ir.linear import Shape, squeezed
 
 # Grey and colour.
 CHANNELS = (1, 3)
@@ -19,7 +19,7 @@ def layouts(shape: Shape) -> list[Shape]:
         found.append((*shape[1:], shape[0]))
     if len(shape) == 3 and shape[2] in CHANNELS:
         found.append((shape[2], *shape[:2]))
-    plain = _squeezed(shape)
+    plain = squeezed(shape)
     if len(plain) == 1 and (side := math.isqrt(plain[0])) ** 2 == plain[0]:
         found += [(1, side, side), (side, side, 1), (side, side)]
     if len(plain) <= 2:
@@ -52,7 +52,7 @@ def laid_out(x: NDArray[Any], shape: Shape) -> NDArray[Any]:
     own = x.shape[1:]
     if own == shape:
         return x
-    if _squeezed(own) != _squeezed(shape) and len(own) == len(shape) == 3 and shape in layouts(own):
+    if squeezed(own) != squeezed(shape) and len(own) == len(shape) == 3 and shape in layouts(own):
         return x.transpose(0, 2, 3, 1) if shape == (*own[1:], own[0]) else x.transpose(0, 3, 1, 2)
     # A row of a table may be a grey image or a signal of any extent.
     row = len(own) == 1 and own[0] == math.prod(shape) and 1 in shape
@@ -64,7 +64,3 @@ def picture_shape(shape: Shape) -> Shape | None:
     if len(shape) == 2:
         return 1, *shape
     return next((drawn for drawn in layouts(shape) if len(drawn) == 3 and drawn[0] in CHANNELS), None)
-
-
-def _squeezed(shape: Shape) -> Shape:
-    return tuple(extent for extent in shape if extent != 1)

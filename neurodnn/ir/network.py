@@ -81,8 +81,8 @@ class Population:
 class Projection:
     """Delivers `synapses(spikes) * 2 ** exponent`, rounded down, `delay` steps after the spikes.
 
-    The source is an earlier population, INPUT (the encoder's graded spikes) or CLOCK (the network's clock lines).
-    A population may also feed each neuron's spike back to that neuron.
+    The source is an earlier population, the target itself, INPUT (the encoder's graded spikes) or CLOCK (the
+    network's clock lines).
     """
 
     source: str
@@ -98,7 +98,7 @@ class Network:
 
     `steps` is the largest spike count of an activation, and `period` the number of steps between samples.
     Each `clock` line fires on the steps [first, stop) of every period. `ledger` is what conversion measured on the
-    calibration data.
+    calibration data. `own_target` holds the values of a target that came from a user's file.
     """
 
     encoder: Encoder
@@ -113,6 +113,7 @@ class Network:
     clock: tuple[Pair, ...] = ()
     classes: tuple[str, ...] = ()
     ledger: Mapping[str, Any] = field(default_factory=dict)
+    own_target: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         validate(self)
@@ -149,8 +150,12 @@ class Network:
         first, stop = target.start - projection.delay, target.stop - projection.delay
         if projection.source == CLOCK:
             return range(first, stop)
-        sent = range(self.encoder.duration) if projection.source == INPUT else self.population(projection.source).firing
+        sent = self.firing(projection.source)
         return range(max(first, sent.start), min(stop, sent.stop))
+
+    def firing(self, source: str) -> range:
+        """The steps on which the input, or a population, can send spikes."""
+        return range(self.encoder.duration) if source == INPUT else self.population(source).firing
 
     def save(self, path: PathLike) -> None:
         """Write one file that `neurodnn.load` reads. It holds numbers and text only."""

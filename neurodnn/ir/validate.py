@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any, get_args
 import numpy as np
 
 from neurodnn.errors import NeuroDNNError
-from neurodnn.ir.algebra import is_diagonal
 from neurodnn.ir.coding import Activation, Encoder
 from neurodnn.ir.linear import Array, Conv, Dense, Linear, Sparse
 from neurodnn.ir.neuron import FULL_DECAY
@@ -53,7 +52,7 @@ def validate(network: "Network") -> None:
         and _within(readout.axis, 1, max(1, len(readout.shape))),
         "the read-out does not match its population",
     )
-    _need(isinstance(network.ledger, dict), "the ledger is not a table")
+    _need(isinstance(network.ledger, dict) and isinstance(network.own_target, dict), "a table is not a table")
     texts = (network.schedule, network.target, *network.classes, *sizes)
     _need(all(isinstance(text, str) for text in texts), "a name is not text")
 
@@ -73,7 +72,8 @@ def _check_encoder(encoder: Encoder) -> None:
         and encoder.size % encoder.low.size == 0
         and np.isfinite([encoder.low, encoder.high, encoder.gain]).all()
         and _within(encoder.limit, 1, 2**15 - 1)
-        and _within(encoder.duration, 1, MAX_STEPS),
+        and _within(encoder.duration, 1, MAX_STEPS)
+        and encoder.time_axis in (None, 0, 1),
         "the encoder is inconsistent",
     )
 
@@ -104,8 +104,6 @@ def _check_projection(projection: "Projection", shape: tuple[int, int], encoder:
     _need(_consistent(synapses) and synapses.shape == shape, f"{name} has the wrong shape")
     _need(_within(synapses.weight, -MAX_WEIGHT, MAX_WEIGHT), f"{name} needs integer weights within ±{MAX_WEIGHT}")
     _need(_within(projection.delay, 1, MAX_PERIOD), f"{name} needs a delay of at least 1")
-    if projection.source == projection.target:
-        _need(is_diagonal(synapses) and projection.delay == 1, f"{name} must join each neuron to itself, with delay 1")
     graded = projection.source == INPUT
     _need(_within(projection.exponent, -16 if graded else 0, 15), f"{name} has an exponent out of range")
     if graded:

@@ -59,10 +59,6 @@ def open_model(spec: str, weights: Path | None = None, trained: bool = True) -> 
     return found
 
 
-def load_model(spec: str, weights: Path | None = None) -> nn.Module:
-    return open_model(spec, weights).module
-
-
 def starting_model(blueprint: Blueprint, seed: int) -> tuple[nn.Module, Blueprint]:
     """The model that training begins with, and its blueprint, which a trained folder brings itself."""
     source, weights = blueprint.model.source, blueprint.model.weights

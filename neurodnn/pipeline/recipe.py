@@ -39,7 +39,11 @@ class Conversion(Table):
     @field_validator("target")
     @classmethod
     def _known(cls, target: str) -> str:
-        return load_target(target).name
+        """A user's own file is read once its path is anchored."""
+        try:
+            return target if _is_file(target) else load_target(target).name
+        except NeuroDNNError as error:
+            raise ValueError(str(error).rstrip(".")) from error
 
     @field_validator("steps", mode="before")
     @classmethod
@@ -118,4 +122,11 @@ def _anchored(recipe: Recipe, folder: Path) -> Recipe:
     if model.weights:
         model = model.model_copy(update={"weights": anchor(model.weights)})
     data = recipe.data if recipe.data == "digits" else anchor(recipe.data)
-    return recipe.model_copy(update={"data": data, "model": model})
+    convert = recipe.convert
+    if _is_file(convert.target):
+        convert = convert.model_copy(update={"target": anchor(convert.target)})
+    return recipe.model_copy(update={"data": data, "model": model, "convert": convert})
+
+
+def _is_file(target: str) -> bool:
+    return target.lower().endswith(".toml")

@@ -8,13 +8,15 @@ from typing import Any
 import numpy as np
 
 from neurodnn.data.labels import renumbered, score
-from neurodnn.data.sources import as_source, batches
+from neurodnn.data.sources import batches
 from neurodnn.data.split import Split, as_array
+from neurodnn.data.trains import source_for
 from neurodnn.errors import NeuroDNNError
 from neurodnn.hardware.lower import lower
 from neurodnn.ir.linear import Array
-from neurodnn.ir.network import Network, Population, as_network
+from neurodnn.ir.network import INPUT, Network, Population, as_network
 from neurodnn.progress import task
+from neurodnn.sim import reference
 from neurodnn.sim.activity import Activity
 from neurodnn.sim.cost import clock_operations, wiring
 from neurodnn.sim.run import run
@@ -45,6 +47,23 @@ class Result:
     spikes: dict[str, Array] | None = field(repr=False)
     _network: Network = field(repr=False)
     _feedback: float = field(repr=False)
+    _codes: Array | None = field(repr=False)
+
+    @cached_property
+    def voltages(self) -> dict[str, Array] | None:
+        """When recorded: each population's integer voltage after every step's reset, laid out as `spikes` is.
+
+        They take eight times the memory and the `reference` back end's time, so they are worked out when first read.
+        """
+        if self._codes is None:
+            return None
+        populations, traces = self._network.populations, dict[str, list[Array]]()
+        _check_recordable(self.samples, 8 * sum(p.size * p.duration for p in populations))
+        reference.run(self._network, self._codes, False, traces)
+        return {
+            p.name: _timeline(self._network, p, range(p.start, p.stop), np.stack(traces.pop(p.name)))
+            for p in populations
+        }
 
     @cached_property
     def overhead_synops(self) -> float:
@@ -62,8 +81,10 @@ def simulate(
 
     Every back end gives the same spikes. `stepped=True` forbids the closed form of staged networks.
     """
-    source = as_source(x if y is None else (x, y), "test", as_network(network).encoder.shape)
+    source = source_for(as_network(network).encoder, x if y is None else (x, y), "test")
     labels: list[Array] = []
+    recorded: list[Array] = []
+    input_spikes = np.zeros(network.encoder.size * network.encoder.spiking, np.int64)
     sample_bytes = sum(p.size * len(p.firing) for p in network.populations) * record
 
     def runs() -> Iterator[Activity]:
@@ -71,12 +92,12 @@ def simulate(
         with task("Simulating", known) as advance:
             for batch in batches(source):
                 seen += len(batch.x)
-                if (known or seen) * sample_bytes > MAX_RECORDED_BYTES:
-                    most = MAX_RECORDED_BYTES // sample_bytes
-                    raise NeuroDNNError(
-                        f"Recording so many spikes would take over 4 GB. Record {most} samples or fewer."
-                    )
+                _check_recordable(known or seen, sample_bytes)
                 labels.extend([] if batch.y is None else [as_array(batch.y)])
+                if record:
+                    recorded.append(network.encoder.encode(batch.x))
+                if input_spikes.size:
+                    input_spikes[:] += np.count_nonzero(batch.x.reshape(-1, input_spikes.size), axis=0)
                 yield run(network, batch.x, backend, record, stepped)
                 advance(len(batch.x))
 
@@ -86,7 +107,6 @@ def simulate(
     if labels:
         truth = renumbered(np.concatenate(labels), source.classes, network.classes, (*output.shape, 1)[1])
         scores = score(output, truth, network.readout.activation == "sigmoid")
-    span = max(population.stop for population in network.populations)
     return Result(
         output,
         scores.get("accuracy"),
@@ -95,18 +115,27 @@ def simulate(
         network.steps,
         network.latency,
         network.period,
-        counts.synops(activity.totals) / len(output),
+        counts.synops(activity.totals | {INPUT: input_spikes}) / len(output),
         counts.input_multiplies,
         counts.sparsity,
         sum(int(total.sum()) for total in activity.totals.values()) / len(output),
-        {p.name: _timeline(p, activity.trains[p.name], span) for p in network.populations} if record else None,
+        {p.name: _timeline(network, p, p.firing, activity.trains[p.name]) for p in network.populations}
+        if record
+        else None,
         network,
         counts.feedback_operations(activity.totals) / len(output),
+        np.concatenate(recorded) if record else None,
     )
 
 
-def _timeline(population: Population, train: Array, span: int) -> Array:
-    """Silent steps are never written, so the system gives them no memory."""
-    spikes = np.zeros((span, *train.shape[1:]), bool)
-    spikes[population.firing.start : population.firing.stop] = train
-    return spikes.reshape(span, train.shape[1], *population.shape)
+def _check_recordable(samples: int, sample_bytes: int) -> None:
+    if samples * sample_bytes > MAX_RECORDED_BYTES:
+        most = MAX_RECORDED_BYTES // sample_bytes
+        raise NeuroDNNError(f"Recording so much would take over 4 GB. Record {most} samples or fewer.")
+
+
+def _timeline(network: Network, population: Population, steps: range, values: Array) -> Array:
+    """The other steps are never written, so the system gives them no memory."""
+    whole = np.zeros((max(p.stop for p in network.populations), *values.shape[1:]), values.dtype)
+    whole[steps.start : steps.stop] = values
+    return whole.reshape(*whole.shape[:2], *population.shape)

@@ -5,13 +5,14 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from neurodnn.ir.algebra import is_diagonal
 from neurodnn.ir.linear import Array
 from neurodnn.ir.network import CLOCK, INPUT, Network
 
 
 @dataclass(frozen=True)
 class Wiring:
-    # By population: the model's own non-zero synapses that leave each neuron.
+    # By population, and for an input of spikes: the model's own non-zero synapses that leave each neuron.
     fan_out: dict[str, Array]
     # By population: 1 for each neuron that subtracts after a spike.
     feedback: dict[str, Array]
@@ -37,12 +38,12 @@ def wiring(network: Network) -> Wiring:
         multiplies = live = possible = 0
         for projection in network.projections:
             source, leaving = projection.source, projection.synapses.fan_out()
-            if source == projection.target:
+            if source == projection.target and network.clock and is_diagonal(projection.synapses):
                 feedback[source] = leaving
             elif source != CLOCK:
                 weight = projection.synapses.weight
                 live, possible = live + int(np.count_nonzero(weight)), possible + weight.size
-                if source == INPUT:
+                if source == INPUT and not network.encoder.spiking:
                     multiplies += int(leaving.sum()) * network.encoder.duration
                 else:
                     fan_out[source] = fan_out.get(source, 0) + leaving

@@ -1,6 +1,6 @@
 """The `reference` back end: the network's definition, step by step in plain NumPy."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -10,18 +10,24 @@ from neurodnn.ir.neuron import fire, integrate
 from neurodnn.sim.activity import Activity
 
 
-def run(network: Network, codes: Array, record: bool) -> Activity:
+def run(network: Network, codes: Array, record: bool, traces: dict[str, list[Array]] | None = None) -> Activity:
+    """`traces` is given each population's voltages, as every step leaves them."""
     trains: dict[str, Array] = {}
     voltages = {}
 
     def sent(source: str, step: int) -> Array:
         if source == CLOCK:
             return network.ticks(step)[None]
-        return codes if source == INPUT else trains[source][step - network.population(source).firing.start]
+        if source == INPUT:
+            return codes if codes.ndim == 2 else np.asarray(codes[:, step])
+        return trains[source][step - network.population(source).firing.start]
 
     for population in network.populations:
         trains[population.name] = train = np.zeros((len(population.firing), len(codes), population.size), bool)
-        voltages[population.name] = _run_population(network, population, sent, train)
+        for voltage in _run_population(network, population, sent, train):
+            if traces is not None:
+                traces.setdefault(population.name, []).append(voltage.astype(np.int32))
+        voltages[population.name] = voltage
     totals = {name: train.sum((0, 1)) for name, train in trains.items()}
     return Activity(voltages[network.readout.population], totals, trains if record else {})
 
@@ -31,8 +37,10 @@ def deliver(projection: Projection, spikes: Array) -> Array:
     return np.floor(projection.synapses.apply(spikes) * 2.0**projection.exponent).astype(np.int64)
 
 
-def _run_population(network: Network, population: Population, sent: Callable[[str, int], Array], train: Array) -> Array:
-    """Fill in `train`, and return the last voltage."""
+def _run_population(
+    network: Network, population: Population, sent: Callable[[str, int], Array], train: Array
+) -> Iterator[Array]:
+    """Fill in `train`, and yield each step's voltage."""
     bias, drive, subtract = map(population.each, (population.bias, population.drive, population.subtract))
     u = spikes = np.zeros(train.shape[1:], np.int64)
     v = u + population.each(population.initial)
@@ -47,4 +55,4 @@ def _run_population(network: Network, population: Population, sent: Callable[[st
         if step in population.firing:
             spikes, v = fire(v, population.threshold)
             train[step - population.firing.start] = spikes
-    return v
+        yield v

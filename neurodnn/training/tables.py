@@ -41,7 +41,7 @@ def unknown_key(table: type[Table], key: str) -> str:
     """Say that `table` has no such dotted key, and which one was probably meant, in whichever inner table."""
     parent, _, name = key.rpartition(".")
     beside = [known for known in keys(table) if known.rpartition(".")[0] == parent]
-    homes = {known.rpartition(".")[2]: known for known in [*keys(table), *beside]}
+    homes = {known.rpartition(".")[2]: known for known in [*reversed([*keys(table)]), *beside]}
     if close := get_close_matches(_OTHER_NAMES.get(name, name.lower()), homes, n=1):
         return f"{key} is not a setting. Did you mean {homes[close[0]]}?"
     return f"{key} is not a setting. Choose from {', '.join(beside or table.model_fields)}."

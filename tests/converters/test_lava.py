@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from networks import Residual, images, inputs, small_cnn, staged_network
+from networks import Residual, images, inputs, recurrent_network, small_cnn, staged_network
 from torch import nn
 
 import neurodnn as nd
@@ -39,9 +39,9 @@ def lava_processes(folder):
     return listing.count(str(folder / "classify.py"))
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(8))
 def test_random_networks_match_lava_spike_for_spike(lava, tmp_path, seed):
-    network = staged_network(seed, exponent=seed % 2)
+    network = staged_network(seed, exponent=seed % 2) if seed < 5 else recurrent_network(seed)
     nd.export(network, tmp_path)
     result = nd.verify(tmp_path, inputs(network, 3, seed))
     assert (result.mismatches, result.samples) == (0, 3)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from networks import Residual, images, inputs, small_cnn, staged_network
+from networks import Residual, images, inputs, recurrent_network, small_cnn, staged_network
 
 import neurodnn as nd
 from neurodnn.errors import RangeError
@@ -52,6 +52,14 @@ def test_lowering_keeps_every_spike_within_its_stated_range(seed, largest, expon
     before = nd.simulate(network, x, record=True)
     after = nd.simulate(nd.lower(network), x, backend=backend, record=True)
     assert same_spikes(before, after)[within_range(network, x, before.spikes)].all()
+
+
+@settings(max_examples=40)
+@given(st.integers(0, 2**32))
+def test_lowering_keeps_leaky_recurrent_neurons_silent_between_samples(seed):
+    network = recurrent_network(seed)
+    x = inputs(network, 4, seed)
+    assert same_spikes(nd.simulate(network, x, record=True), nd.simulate(nd.lower(network), x, record=True)).all()
 
 
 def test_the_stated_range_is_usually_met_and_matters_when_it_is_not():

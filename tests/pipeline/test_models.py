@@ -12,7 +12,7 @@ from torch import nn
 from neurodnn.converters.evaluate import FloatGraph
 from neurodnn.converters.prepare import prepare
 from neurodnn.errors import NeuroDNNError
-from neurodnn.pipeline.models import load_model, open_model
+from neurodnn.pipeline.models import open_model
 
 SOURCE = """
 import torch
@@ -65,7 +65,7 @@ def prefixed(state, prefix):
 )
 def test_checkpoints_load_in_their_usual_forms(source, state, tmp_path, form):
     torch.save(form(state), tmp_path / "w.pt")
-    model = load_model(f"{source}:Net", tmp_path / "w.pt")
+    model = open_model(f"{source}:Net", tmp_path / "w.pt").module
     assert not model.training
     for name in list(state)[:-1]:
         torch.testing.assert_close(model.state_dict()[name], state[name])
@@ -83,7 +83,7 @@ def test_checkpoints_load_in_their_usual_forms(source, state, tmp_path, form):
 def test_weights_that_do_not_fit_are_refused(source, state, tmp_path, change, message):
     save_file({name: t for name, t in (state | change).items() if t is not None}, tmp_path / "w.safetensors")
     with pytest.raises(NeuroDNNError, match=message):
-        load_model(f"{source}:Net", tmp_path / "w.safetensors")
+        open_model(f"{source}:Net", tmp_path / "w.safetensors")
 
 
 def test_a_checkpoint_never_runs_code(source, tmp_path):
@@ -93,7 +93,7 @@ def test_a_checkpoint_never_runs_code(source, tmp_path):
 
     torch.save({"state_dict": Touching()}, tmp_path / "w.pt")
     with pytest.raises(NeuroDNNError, match="would run code"):
-        load_model(f"{source}:Net", tmp_path / "w.pt")
+        open_model(f"{source}:Net", tmp_path / "w.pt")
     assert not (tmp_path / "touched").exists()
 
 
@@ -104,12 +104,12 @@ def test_truncated_weights_are_refused(source, state, tmp_path, kept, name):
     (torch.save if name == "w.pt" else save_file)(state, path)
     path.write_bytes(path.read_bytes()[: int(kept * path.stat().st_size)])
     with pytest.raises(NeuroDNNError, match="Cannot read"):
-        load_model(f"{source}:Net", path)
+        open_model(f"{source}:Net", path)
 
 
 def test_a_factory_may_bring_its_own_weights(source):
     before = torch.get_rng_state()
-    assert load_model(f"{source}:trained", None)[0].weight.eq(7).all()
+    assert open_model(f"{source}:trained", None).module[0].weight.eq(7).all()
     assert torch.equal(torch.get_rng_state(), before)
 
 
@@ -128,7 +128,7 @@ def test_a_factory_may_bring_its_own_weights(source):
 )
 def test_a_spec_that_gives_no_trained_model_is_refused(source, spec, message):
     with pytest.raises(NeuroDNNError, match=message):
-        load_model(str(source.parent / spec), None)
+        open_model(str(source.parent / spec), None)
 
 
 def test_a_timm_model_brings_its_input_size_mean_and_std(monkeypatch):

@@ -38,7 +38,7 @@ def test_an_empty_recipe_is_the_default_even_with_a_byte_order_mark(read):
         ("[train]\ndropout = 0.1", "Did you mean model.dropout?"),
         ("[train.augment]\nrotation = 5", "Did you mean train.augment.rotate?"),
         ("[training]\nepochs = 3", "Did you mean train?"),
-        ("[convert]\nqqq = 3", "Choose from convert.steps, convert.target"),
+        ("[convert]\nqqq = 3", "Choose from convert.steps, convert.schedule"),
         ("train.epochs = 0", "train.epochs is 0. Input should be greater than 0."),
         ("train.l2 = nan", "train.l2 is nan"),
         ("train = 3", "should be a table"),

@@ -7,7 +7,7 @@ import pytest
 
 from neurodnn.errors import NeuroDNNError
 from neurodnn.pipeline import search
-from neurodnn.pipeline.models import load_model
+from neurodnn.pipeline.models import open_model
 from neurodnn.pipeline.recipe import Recipe, amend
 from neurodnn.pipeline.search import search_recipe
 from neurodnn.pipeline.space import read_space
@@ -108,7 +108,7 @@ def test_a_real_search_survives_divergence_and_leaves_the_best_model(tmp_path):
     figures = search_recipe(recipe(space, trials=8, rounds=1), tmp_path)
     assert figures["best"] == {"train.learning_rate": 0.02}
     assert figures["failed"] == sum(row["train.learning_rate"] == "1e+30" for row in rows(tmp_path)) > 0
-    assert load_model(figures["folder"])[1].out_features == 16
+    assert open_model(figures["folder"]).module[1].out_features == 16
 
 
 def test_a_search_where_every_trial_fails_gives_the_cause(tmp_path):

@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import neurodnn as nd
-from neurodnn.pipeline.models import load_model
+from neurodnn.pipeline.models import open_model
 from neurodnn.pipeline.recipe import Recipe, amend
 from neurodnn.pipeline.train import train_recipe
 
@@ -38,7 +38,9 @@ def test_the_default_recipe_learns_the_digits(tmp_path):
     trained = train_recipe(Recipe(), tmp_path)
     assert trained.figures["validation_accuracy"] >= 0.985
     x, y = trained.data.test
-    assert trained.figures["accuracy"] == (load_model(str(tmp_path))(torch.tensor(x)).argmax(1).numpy() == y).mean()
+    assert (
+        trained.figures["accuracy"] == (open_model(str(tmp_path)).module(torch.tensor(x)).argmax(1).numpy() == y).mean()
+    )
 
 
 def test_train_changes_neither_its_arguments_nor_the_random_state():
@@ -61,7 +63,7 @@ def test_threads_train_to_the_same_result_as_one_alone():
 
 
 def test_an_unknown_argument_suggests_the_right_one():
-    with pytest.raises(nd.NeuroDNNError, match="Did you mean batch_size"):
+    with pytest.raises(nd.NeuroDNNError, match=r"Did you mean train\.batch_size"):
         nd.train(small(), "digits", batchsize=3)
 
 
@@ -72,8 +74,8 @@ def test_a_changed_model_loads_from_its_folder_and_trains_further(tmp_path, own)
     first = train_recipe(recipe(model | {"train.relufy": True, "train.auxiliary": [] if own else [1]}), tmp_path / "a")
     second = train_recipe(recipe({"model.source": str(tmp_path / "a"), "train.normalise": True}), tmp_path / "b")
     x = torch.rand(3, 1, 8, 8)
-    assert torch.equal(load_model(str(tmp_path / "a"))(x), first.model(x))
-    assert torch.equal(load_model(str(tmp_path / "b"))(x), second.model(x))
+    assert torch.equal(open_model(str(tmp_path / "a")).module(x), first.model(x))
+    assert torch.equal(open_model(str(tmp_path / "b")).module(x), second.model(x))
 
 
 def test_only_a_change_to_training_stops_a_folder_from_being_reused(tmp_path):

@@ -35,6 +35,14 @@ def test_cpu_gives_the_reference_spikes_for_any_neurons(seed, count):
     assert_same(run(network, x, "cpu"), wanted)
 
 
+@settings(max_examples=60)
+@given(SEEDS, st.integers(1, 11))
+def test_cpu_gives_the_reference_spikes_for_input_that_changes(seed, count):
+    network = wild_network(seed)
+    x = inputs(network, count * network.encoder.duration, seed).reshape(count, -1, *network.encoder.shape)
+    assert_same(run(network, x, "cpu", record=True), run(network, x, "reference", record=True))
+
+
 @settings(max_examples=100)
 @given(SEEDS, st.integers(1, 20))
 def test_closed_form_gives_the_stepped_counts(seed, count):

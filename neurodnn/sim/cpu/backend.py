@@ -9,11 +9,12 @@ import numpy as np
 
 from neurodnn.ir.linear import Array
 from neurodnn.ir.network import Network
+from neurodnn.sim import reference
 from neurodnn.sim.activity import Activity
 from neurodnn.sim.cpu.closed import ClosedForm, has_closed_form
 from neurodnn.sim.cpu.jit import ROWS
 from neurodnn.sim.cpu.layout import round_up
-from neurodnn.sim.cpu.stepped import Stepped
+from neurodnn.sim.cpu.stepped import Stepped, can_step
 
 # A block's widest layer has about this many neurons: enough to hide Python's share, and few enough for the cache.
 BLOCK_NEURONS = 1 << 19
@@ -21,7 +22,7 @@ BLOCK_BYTES = 1 << 26
 
 # Networks cannot change, so their tables are built once and live as long as they do.
 _closed: WeakKeyDictionary[Network, ClosedForm | None] = WeakKeyDictionary()
-_stepped: WeakKeyDictionary[Network, Stepped] = WeakKeyDictionary()
+_stepped: WeakKeyDictionary[Network, Stepped | None] = WeakKeyDictionary()
 _building = Lock()
 
 
@@ -32,12 +33,14 @@ def run(network: Network, codes: Array, record: bool, stepped: bool) -> Activity
     def run_block(block: Array) -> Activity:
         if closed and (activity := closed(block)):
             return activity
-        stepper = _stepper(network)
+        if not (stepper := _stepper(network)):
+            return reference.run(network, block, record)
         size = max(1, BLOCK_BYTES // stepper.sample_bytes)
         return Activity.join(stepper(block[at : at + size], record) for at in range(0, len(block), size))
 
     threads = numba.config.NUMBA_NUM_THREADS
     widest = max(network.encoder.size, *(population.size for population in network.populations))
+    widest *= codes[0].size // network.encoder.size
     rounds = -(-len(codes) * widest // (BLOCK_NEURONS * threads))
     size = round_up(-(-len(codes) // (rounds * threads)), ROWS if closed else 1)
     blocks = [np.ascontiguousarray(codes[at : at + size]) for at in range(0, len(codes), size)]
@@ -54,8 +57,8 @@ def _closed_form(network: Network) -> ClosedForm | None:
         return _closed[network]
 
 
-def _stepper(network: Network) -> Stepped:
+def _stepper(network: Network) -> Stepped | None:
     with _building:
         if network not in _stepped:
-            _stepped[network] = Stepped(network)
+            _stepped[network] = Stepped(network) if can_step(network) else None
         return _stepped[network]

@@ -87,7 +87,7 @@ def _is_maximum(network: Network, population: Population) -> bool:
 def _arrives_whole(network: Network, projection: Projection, last: int) -> bool:
     if projection.source in (CLOCK, projection.target):
         return False
-    sent = range(1) if projection.source == INPUT else network.population(projection.source).firing
+    sent = network.firing(projection.source)
     return network.sending(projection) == sent and sent.stop - 1 + projection.delay <= last
 
 
@@ -195,7 +195,7 @@ def _count_lanes(
         with loop(0, samples) as sample:
             received = sums.load(sample * size + at, LANES)
             held = received.clip(low, high)
-            worst.set((held - received).where(held > received, received - held).clip(worst.get()))
+            worst.set(abs(held - received).clip(worst.get()))
             count = (held.to(F64) * slope + offset).to(I32).clip(0, steps)
             out.store(sample * stride + at, count)
             total.set(total.get() + count)

@@ -9,17 +9,20 @@ import numba
 from llvmlite import binding
 
 from neurodnn.ir import neuron
-from neurodnn.sim.cpu import lanes
 
 # Sums in a vector, and vectors in a tile. A tile must fit the registers, of which AVX-512 has the most.
 LANES = 16
 ROWS = 8 if binding.get_host_cpu_features().get("avx512bw") else 4
 
-# numba's cache notices changes to a kernel's own file only, so these files' checksum goes in its name.
-_SOURCES = zlib.crc32(b"".join(Path(str(file)).read_bytes() for file in (neuron.__file__, lanes.__file__, __file__)))
+# numba's cache notices changes to a kernel's own file only, so the checksum of the shared ones goes in its name.
+_SHARED = Path(neuron.__file__), *(Path(__file__).with_name(f"{name}.py") for name in ("jit", "lanes", "step_kernel"))
+_SOURCES = zlib.crc32(b"".join(map(Path.read_bytes, _SHARED)))
 
 
-def kernel(function: Callable[..., Any]) -> Any:
-    """Compile on first use, for every shape, and cache on disk. Kernels release the GIL, so threads use all cores."""
-    function.__qualname__ += f"_{_SOURCES:x}"
-    return numba.njit(cache=True, nogil=True, error_model="numpy")(function)
+def kernel(function: Callable[..., Any], parallel: bool = False, source: str = __file__) -> Any:
+    """Compile on first use, for every shape, and cache on disk. Kernels release the GIL, so threads use all cores.
+
+    `source` is one more file whose code the kernel takes in.
+    """
+    function.__qualname__ += f"_{zlib.crc32(Path(source).read_bytes(), _SOURCES):x}"
+    return numba.njit(cache=True, nogil=True, error_model="numpy", parallel=parallel)(function)

@@ -16,7 +16,7 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
-F64 = ir.DoubleType()
+F32, F64 = FLOATS = ir.FloatType(), ir.DoubleType()
 
 
 class Lanes:
@@ -37,8 +37,12 @@ class Lanes:
         """Convert each lane. Booleans and bytes count as unsigned, and floats round toward zero."""
         if element == self.element:
             return self
-        if F64 in (element, self.element):
-            convert = self.builder.sitofp if element == F64 else self.builder.fptosi
+        if element in FLOATS and self.element in FLOATS:
+            convert = self.builder.fpext if element == F64 else self.builder.fptrunc
+        elif element in FLOATS:
+            convert = self.builder.uitofp if self.element.width <= 8 else self.builder.sitofp
+        elif self.element in FLOATS:
+            convert = self.builder.fptosi
         elif element.width < self.element.width:
             convert = self.builder.trunc
         else:
@@ -76,11 +80,18 @@ class Lanes:
         return lanes.to(self.element).spread(self.count).value
 
     def _operate(self, name: str, other: Any) -> "Lanes":
-        operation = getattr(self.builder, f"f{name}" if self.element == F64 else name)
+        operation = getattr(self.builder, f"f{name}" if self.element in FLOATS else name)
         return Lanes(self.builder, operation(self.value, self._like(other)))
 
     def _compare(self, relation: str, other: Any) -> "Lanes":
-        return Lanes(self.builder, self.builder.icmp_signed(relation, self.value, self._like(other)))
+        compare = self.builder.fcmp_ordered if self.element in FLOATS else self.builder.icmp_signed
+        return Lanes(self.builder, compare(relation, self.value, self._like(other)))
+
+    def __abs__(self) -> "Lanes":
+        return self.clip(self * -1)
+
+    def __rtruediv__(self, other: Any) -> "Lanes":
+        return Lanes(self.builder, self.builder.fdiv(self._like(other), self.value))
 
     def __mul__(self, other: Any) -> "Lanes":
         if isinstance(other, Lanes) and other.element == ir.IntType(1):

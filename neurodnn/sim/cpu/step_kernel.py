@@ -1,6 +1,8 @@
 """The kernel that runs one population through all its steps, a vector of neurons at a time."""
 
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -58,66 +60,92 @@ def _run_block(
     size = pixels * channels
     with loop(0, pixels) as pixel:
         at = pixel * channels
-        with loop(0, steps) as step:
-            received.store(step * width, zeros(spikes, I32, width))
-            with when(slots.load(step) > -1):
-                received.store(step * width, given.load(slots.load(step) * size + at, width))
-        with loop(bounds.load(0), bounds.load(1)) as run:
-            _look_up(width, spikes, taps + pixel * tap_count, reads, runs + run * 5, entries, received)
+        feeds = LookUps(width, taps + pixel * tap_count, reads, runs, bounds, entries)
+        receive(feeds, spikes, given + at, size, slots, steps, received)
         out = (spikes + (first + pixel * pixel_bytes)).view(I32)
         with branches(constants.load(2) > 0) as arms:
             for arm, leakless in zip(arms, (True, False), strict=True):
                 with arm:
-                    v, count = _run_neurons(width, leakless, received, steps, neurons + at, size, constants, out)
-                    totals.store(at, totals.load(at, width) + count)
-                    last.store(at, v)
+                    cells = Neurons(width, leakless, neurons + at, size, constants)
+                    for begin, stop, firing in cells.phases(steps):
+                        with loop(begin, stop) as step:
+                            cells.advance(received.load(step * width, width), out + (step - begin) if firing else None)
+                    totals.store(at, totals.load(at, width) + cells.count.get())
+                    last.store(at, cells.v.get())
 
 
-def _run_neurons(
-    width: int, leakless: bool, received: Memory, steps: Lanes, neurons: Memory, size: Lanes, constants: Memory,
-    out: Memory,
-) -> tuple[Lanes, Lanes]:  # fmt: skip
-    """Write each firing step's spikes to `out`. Return the last voltages and the spike counts."""
-    opens, closes = constants.load(0), constants.load(1)
-    threshold, limit, current_decay, voltage_decay = (constants.load(i).to(I32).spread(width) for i in range(3, 7))
-    decays = (FULL_DECAY, 0) if leakless else (current_decay, voltage_decay)
-    bias, initial, drive, subtract = (neurons.load(size * i, width) for i in range(4))
-    u, count, v, own = (Variable(lanes) for lanes in (bias * 0, bias * 0, initial, drive))
-    for first, stop, firing in ((0, opens, False), (opens, closes, True), (closes, steps, False)):
-        with loop(first, stop) as step:
-            arrived = received.load(step * width, width)
-            current, voltage = integrate(
-                u.get(), v.get(), arrived if leakless else arrived + own.get(), bias, decays, limit
-            )
-            own.set(drive)
-            if firing:
-                fired, voltage = fire(voltage, threshold)
-                out.store(step - opens, fired.bits())
-                count.set((count.get() + 1).where(fired, count.get()))
-                own.set(drive - subtract * fired)
-            u.set(current)
-            v.set(voltage)
-    return v.get(), count.get()
+class Neurons:
+    """A vector of neurons, whose state lives in registers."""
+
+    def __init__(self, width: int, leakless: bool, neurons: Memory, size: Lanes, constants: Memory) -> None:
+        self._leakless, self.opens, self.closes = leakless, constants.load(0), constants.load(1)
+        self._threshold, self._limit, *decays = (constants.load(i).to(I32).spread(width) for i in range(3, 7))
+        self._decays = (FULL_DECAY, 0) if leakless else (decays[0], decays[1])
+        self._bias, initial, self._drive, self._subtract = (neurons.load(size * i, width) for i in range(4))
+        self.u, self.count, self.v, self.own = map(Variable, (initial * 0, initial * 0, initial, self._drive))
+
+    def phases(self, steps: Lanes) -> tuple[tuple[Any, Lanes, bool], ...]:
+        """The first and end step before, in and after the window, and whether neurons can fire then."""
+        return (0, self.opens, False), (self.opens, self.closes, True), (self.closes, steps, False)
+
+    def advance(self, arrived: Lanes, out: Memory | None) -> None:
+        """Take a step. With a word to write their spikes to, the neurons can fire."""
+        arrived = arrived if self._leakless else arrived + self.own.get()
+        u, v = integrate(self.u.get(), self.v.get(), arrived, self._bias, self._decays, self._limit)
+        self.own.set(self._drive)
+        if out is not None:
+            fired, v = fire(v, self._threshold)
+            out.store(0, fired.bits())
+            self.count.set((self.count.get() + 1).where(fired, self.count.get()))
+            self.own.set(self._drive - self._subtract * fired)
+        self.u.set(u)
+        self.v.set(v)
 
 
-def _look_up(
-    width: int, spikes: Memory, taps: Memory, reads: Memory, run: Memory, entries: Memory, received: Memory
-) -> None:
-    """Add one run's sums to `received`, ROWS steps at a time."""
-    first, stop, arrival, steps, exponent = map(run.load, range(5))
-    with loop(0, (steps + (ROWS - 1)) >> (ROWS.bit_length() - 1)) as group:
-        step = group * ROWS
-        tile = [Variable(zeros(spikes, I16, width)) for _ in range(ROWS)]
-        with loop(first, stop) as index:
-            tap, byte, mask, shift, table = map((reads + index * 5).load, range(5))
-            source, rows = spikes + (taps.load(tap) + byte + step * WORD), entries.view(I8) + table
+class LookUps(NamedTuple):
+    """The Tables of one block of channels, at one pixel."""
+
+    width: int
+    taps: Memory
+    reads: Memory
+    runs: Memory
+    bounds: Memory
+    entries: Memory
+
+    @contextmanager
+    def each_run(self) -> Iterator[tuple[Memory, Lanes, Lanes]]:
+        """Loop over the runs, each with its first target step and its number of steps."""
+        with loop(self.bounds.load(0), self.bounds.load(1)) as index:
+            run = self.runs + index * 5
+            yield run, run.load(2), run.load(3)
+
+    def sums(self, run: Memory, spikes: Memory, stride: Lanes | int) -> list[Lanes]:
+        """A run's sums for ROWS sets of spikes, which lie `stride` bytes apart."""
+        tile = [Variable(zeros(spikes, I16, self.width)) for _ in range(ROWS)]
+        with loop(run.load(0), run.load(1)) as index:
+            tap, byte, mask, shift, table = map((self.reads + index * 5).load, range(5))
+            source, rows = spikes + (self.taps.load(tap) + byte), self.entries.view(I8) + table
             for row, total in enumerate(tile):
-                entry = rows + ((source.load(row * WORD).to(I64) & mask) << shift)
-                total.set(total.get() + entry.view(I16).load(0, width))
-        for row, total in enumerate(tile):
-            with when(steps > step + row):
+                entry = rows + ((source.load(stride * row).to(I64) & mask) << shift)
+                total.set(total.get() + entry.view(I16).load(0, self.width))
+        return [total.get().to(I32) << run.load(4) for total in tile]
+
+
+def receive(
+    feeds: LookUps, spikes: Memory, given: Memory, size: Lanes, slots: Memory, steps: Lanes, received: Memory
+) -> None:
+    """Fill `received[step]` with all that is known before the population runs, ROWS steps at a time."""
+    width = feeds.width
+    with loop(0, steps) as step:
+        received.store(step * width, zeros(spikes, I32, width))
+        with when(slots.load(step) > -1):
+            received.store(step * width, given.load(slots.load(step) * size, width))
+    with feeds.each_run() as (run, arrival, length), loop(0, (length + (ROWS - 1)) >> (ROWS.bit_length() - 1)) as group:
+        step = group * ROWS
+        for row, sums in enumerate(feeds.sums(run, spikes + step * WORD, WORD)):
+            with when(length > step + row):
                 place = received + (arrival + step + row) * width
-                place.store(0, place.load(0, width) + (total.get().to(I32) << exponent))
+                place.store(0, place.load(0, width) + sums)
 
 
 _run_narrow = emitted(lambda *arguments: _run_block(LANES, *arguments))

@@ -1,0 +1,105 @@
+"""`run_neurons`, and the fused kernels as torch custom operators."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from neurodnn.ir.linear import Array
+from neurodnn.nn.dynamics import SURROGATES, Neurons, Rules
+from neurodnn.nn.plain import run_plain
+
+# Below this many values, starting threads costs more than it saves.
+_PARALLEL_VALUES = 1 << 16
+
+
+def run_neurons(
+    x: Tensor, neurons: Neurons, rules: Rules, steps: int | None = None, state: Tensor | None = None
+) -> tuple[Tensor, Tensor | None]:
+    """Run `[time, N, ...]`, or one frame for `steps` steps.
+
+    A `state` is the current, voltage and last spike, `[3, N, ...]`. If one is given, the new one is returned.
+    """
+    steps = steps or len(x)
+    wide = torch.promote_types(x.dtype, torch.float32)
+    neurons = Neurons(*(torch.as_tensor(value, dtype=wide, device=x.device) for value in neurons))
+    if x.device.type != "cpu" or x.dtype not in (torch.float32, torch.bfloat16):
+        out, last = run_plain(x, neurons, rules, state, steps)
+        return out, None if state is None else last
+    # The kernels read a sample in the order of its memory, so that channels-last layers need no copy.
+    order = [0, 1, *sorted(range(2, x.ndim), key=x.stride, reverse=True)]
+    shape, back = [x.shape[axis] for axis in order[1:]], [order.index(axis) for axis in range(x.ndim)]
+
+    def flat(values: Tensor) -> Tensor:
+        return values.permute(order).reshape(*values.shape[:2], -1).contiguous()
+
+    table = torch.stack([value.expand(1, 1, *x.shape[2:]).permute(order) for value in neurons]).flatten(1)
+    flags = [*map(int, rules._replace(surrogate=list(SURROGATES).index(rules.surrogate)))]  # type: ignore[arg-type]
+    out, last = _forward(
+        flat(x), table, x.new_empty(0, 0, 0, dtype=wide) if state is None else flat(state), steps, flags
+    )
+    return out.view(steps, *shape).permute(back), None if state is None else last.view(3, *shape).permute(back)
+
+
+@torch.library.custom_op("neurodnn::neurons", mutates_args=(), device_types="cpu")
+def _forward(x: Tensor, neurons: Tensor, state: Tensor, steps: int, flags: list[int]) -> tuple[Tensor, Tensor]:
+    from neurodnn.nn import kernels  # numba is slow to import
+
+    out, last = _outputs(x, neurons, state, steps, flags)
+    arguments = _array(x), _array(neurons), np.array([*flags, 0]), _array(state), _array(out), _array(last)
+    if (parts := _parts(out.numel())) > 1:
+        kernels.forward_in_parallel(parts, arguments)
+    else:
+        kernels.forward(0, 1, *arguments)
+    return out, last
+
+
+@_forward.register_fake
+def _outputs(x: Tensor, neurons: Tensor, state: Tensor, steps: int, flags: list[int]) -> tuple[Tensor, Tensor]:
+    return x.new_empty(steps, *x.shape[1:]), torch.empty_like(state)
+
+
+@torch.library.custom_op("neurodnn::neurons_backward", mutates_args=(), device_types="cpu")
+def _backward(
+    x: Tensor, neurons: Tensor, state: Tensor, steps: int, flags: list[int], by_out: Tensor, by_last: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    from neurodnn.nn import kernels
+
+    parts = _parts(steps * x[0].numel())
+    by_x, by_neurons, by_state = torch.empty_like(x), neurons.new_zeros(parts, *neurons.shape), torch.empty_like(state)
+    given = _array(x), _array(neurons), np.array(flags), _array(state), steps
+    arguments = *given, *map(_array, (by_out, by_last, by_x, by_neurons, by_state))
+    if parts > 1:
+        kernels.backward_in_parallel(parts, arguments)
+    else:
+        kernels.backward(0, 1, *arguments)
+    return by_x, by_neurons.sum(0), by_state
+
+
+@_backward.register_fake
+def _gradients(x: Tensor, neurons: Tensor, state: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+    return torch.empty_like(x), torch.empty_like(neurons), torch.empty_like(state)
+
+
+def _keep(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    ctx.save_for_backward(*inputs[:3])
+    ctx.steps, ctx.flags = inputs[3:]
+
+
+def _differentiate(ctx: Any, by_out: Tensor, by_last: Tensor) -> tuple[Tensor | None, ...]:
+    # A sum over time sends the same gradient to every step.
+    by_out = by_out[:1] if by_out.stride(0) == 0 else by_out
+    flags = [*ctx.flags, int(ctx.needs_input_grad[1])]
+    return *_backward(*ctx.saved_tensors, ctx.steps, flags, by_out.contiguous(), by_last.contiguous()), None, None
+
+
+_forward.register_autograd(_differentiate, setup_context=_keep)
+
+
+def _array(values: Tensor) -> Array:
+    return (values.view(torch.int16) if values.dtype == torch.bfloat16 else values).detach().numpy()
+
+
+def _parts(values: int) -> int:
+    return torch.get_num_threads() if values >= _PARALLEL_VALUES else 1
