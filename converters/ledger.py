@@ -93,11 +93,12 @@ def summary(network: Network) -> dict[str, Any]:
 def diagnosis(network: Network, ledger: dict[str, Any]) -> str:
     worst, reached = max(ledger["layers"], key=itemgetter("added_error")), ledger["stages"]["spiking"]
     staged = "" if network.schedule == "staged" else ', schedule="staged"'
+    narrow = f' If target="ideal" converts well, {network.target} has too few bits.' if network.own_target else ""
     return (
         f"At steps={network.steps} its output error is {reached['error']:.0%}, and it gives {reached['agreement']:.0%} "
         f"of the float model's answers. Most is lost in {worst['name']!r}, from {worst['origin']}: error "
         f"{worst['error']:.0%}, {worst['saturation']:.0%} saturated, {worst['silence']:.0%} silent. Try more "
-        f"steps{staged}, tune=300, or calibration data that is scaled as in training."
+        f"steps{staged}, tune=300, or calibration data that is scaled as in training.{narrow}"
     )
 
 

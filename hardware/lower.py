@@ -29,7 +29,7 @@ def lower(network: Network) -> Network:
     parts = [_lower_population(network, population, target) for population in network.populations]
     lines = list(dict.fromkeys(steps for _, pulses in parts for steps in pulses))
     added = [projection for stock, pulses in parts for projection in _wire(pulses, stock, lines, target)]
-    added += [_feedback(population, target) for population in network.populations if population.subtract.any()]
+    added += [projection for p in network.populations if p.subtract.any() for projection in _feedback(p, target)]
     lowered = replace(
         network,
         populations=tuple(stock for stock, _ in parts),
@@ -38,6 +38,14 @@ def lower(network: Network) -> Network:
     )
     check_ranges(lowered, target)
     return lowered
+
+
+def lowered_form(network: Network) -> Network:
+    """The network as its target would hold it, whether or not it has been lowered yet."""
+    if not network.clock:
+        return lower(network)
+    check_ranges(network, target_of(network))
+    return network
 
 
 def safe_sums(population: Population, target: Target) -> tuple[Array, Array]:
@@ -105,15 +113,15 @@ def _hold(population: Population, target: Target) -> Array:
 
 
 def _wire(pulses: Pulses, population: Population, lines: list[Pair], target: Target) -> list[Projection]:
-    """Split each pulse over a coarse synapse and a fine one. Fine weights are never negative, so they may be odd."""
+    """Split each pulse over a coarse synapse and fine ones. Fine weights are never negative, so they may be odd."""
     if not pulses:
         return []
     amounts, columns = np.stack(list(pulses.values())), np.array([lines.index(steps) for steps in pulses])
     fits = -target.max_pulse <= amounts.min() and amounts.max() <= target.max_input
-    require(fits, repr(population.name), target, f"needs a clock pulse beyond {target.input_bits} bits")
+    require(fits, repr(population.name), target, f"needs a clock pulse beyond {target.max_input.bit_length() + 1} bits")
     coarse, fine = np.divmod(amounts, target.pulse_step)
     projections = []
-    for weight, exponent in ((coarse * target.mixed_weight_step, target.max_exponent), (fine, 0)):
+    for weight, exponent in ((coarse * target.mixed_weight_step, target.pulse_exponent), *_digits(fine, target)):
         pulse, neuron = np.nonzero(weight)
         if len(neuron):
             shape = population.size, len(lines)
@@ -122,8 +130,18 @@ def _wire(pulses: Pulses, population: Population, lines: list[Pair], target: Tar
     return projections
 
 
-def _feedback(population: Population, target: Target) -> Projection:
-    shape, subtract = grid(population.shape), population.subtract
-    fits = subtract.size in (1, shape[0]) and np.abs(subtract).max() < 2**target.weight_bits
-    require(fits, repr(population.name), target, f"must subtract one {target.weight_bits}-bit weight a channel")
-    return Projection(population.name, population.name, diagonal(-subtract, shape))
+def _feedback(population: Population, target: Target) -> list[Projection]:
+    name, shape, subtract = population.name, grid(population.shape), population.subtract
+    most = max(2**target.weight_bits - 1, target.max_subtraction)
+    fits = subtract.size in (1, shape[0]) and np.abs(subtract).max() <= most
+    require(fits, repr(name), target, f"must subtract one weight a channel, of at most {most}")
+    return [
+        Projection(name, name, diagonal(-np.sign(subtract) * weight, shape), exponent)
+        for weight, exponent in _digits(np.abs(subtract), target)
+    ]
+
+
+def _digits(amounts: Array, target: Target) -> list[tuple[Array, int]]:
+    """Weights of one sign, each with its exponent, that add up to `amounts`."""
+    exponents = range(0, int(amounts.max()).bit_length(), target.weight_bits)
+    return [((amounts >> exponent) & (2**target.weight_bits - 1), exponent) for exponent in exponents]

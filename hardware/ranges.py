@@ -29,7 +29,10 @@ def split_bias(population: Population, target: Target) -> tuple[Array, Array]:
 
 def require(holds: bool | np.bool_, subject: str, target: Target, fault: str) -> None:
     if not holds:
-        raise RangeError(f"{subject} does not fit {target.name}: it {fault}. Convert the model for this target.")
+        raise RangeError(
+            f"{subject} does not fit {target.name}: it {fault}. Convert the model for this target, with fewer steps "
+            "or the other schedule if need be."
+        )
 
 
 def _check_population(population: Population, target: Target) -> None:

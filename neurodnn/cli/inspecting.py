@@ -1,4 +1,4 @@
-"""The verb that shows what a model would become, or what a network holds."""
+"""The verbs that show what a model would become, and what a network holds and costs."""
 
 import re
 from pathlib import Path
@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from neurodnn.cli.deploying import DATA_HELP, Weights
+from neurodnn.cli.deploying import DATA_HELP, Network, Weights
 from neurodnn.cli.output import Json, as_text, printable, require, working
 from neurodnn.errors import NeuroDNNError
 
@@ -18,20 +18,35 @@ def inspect(
     shape: Annotated[str | None, typer.Option(metavar="C,H,W", help="One sample's shape, in place of --data.")] = None,
     as_json: Json = False,
 ) -> None:
-    """List all that keeps a model from converting, or else its populations. Of a network, show its figures."""
+    """List all that keeps a model from converting, or else its populations. Of a network, estimate its fit."""
     with working(as_json) as figures:
         from neurodnn.ir.storage import load
         from neurodnn.pipeline.inspect import inspect_model, inspect_network
 
-        if Path(source).suffix.lower() == ".snn":
+        if saved := Path(source).suffix.lower() == ".snn":
             found = inspect_network(load(source))
         else:
             found = inspect_model(source, weights, data, None if shape is None else _shape(shape))
-        obstacles, populations = found.get("obstacles", []), found.get("populations", [])
-        figures.update(found if as_json else found | {"obstacles": len(obstacles) or None, "populations": None})
+        obstacles, tables = found.get("obstacles", []), {key: found.get(key) for key in ("populations", "placements")}
+        figures.update(found if as_json else found | {"obstacles": len(obstacles) or None} | dict.fromkeys(tables))
     if not as_json:
-        typer.echo("\n".join(["", *map(printable, obstacles), *_table(populations)]))
-    require(not obstacles, "the model does not convert as it is.")
+        for lines in filter(None, [*(_table(rows or []) for rows in tables.values()), [*map(printable, obstacles)]]):
+            typer.echo("\n".join(["", *lines]))
+    require(not obstacles, "the network cannot be mapped." if saved else "the model does not convert as it is.")
+
+
+def report(
+    network: Network,
+    data: Annotated[str, typer.Option(help=f"{DATA_HELP} Its test split is used, if it has one.")],
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="PAGE.html")] = Path("report.html"),
+    as_json: Json = False,
+) -> None:
+    """Write one self-contained HTML page on a network's accuracy, spikes, fit and cost."""
+    with working(as_json) as figures:
+        from neurodnn.ir.storage import load
+        from neurodnn.pipeline.report import report
+
+        figures.update(report(load(network), data, output, network.name))
 
 
 def _shape(text: str) -> tuple[int, ...]:
@@ -43,7 +58,9 @@ def _shape(text: str) -> tuple[int, ...]:
 
 def _table(rows: list[dict[str, Any]]) -> list[str]:
     def cell(key: str, value: Any) -> str:
-        return "" if value is None else "x".join(map(str, value)) if key == "shape" else as_text(key, value)
+        if value is None or key in ("shape", "box"):
+            return "x".join(map(str, value or ()))
+        return f"{value:.0%}" if key == "share" else as_text(key, value)
 
     cells = [list(row) for row in rows[:1]] + [[cell(key, value) for key, value in row.items()] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]

@@ -12,6 +12,8 @@ from neurodnn.errors import NeuroDNNError, UnsupportedModelError
 from neurodnn.ir.graph import Layer, Node
 from neurodnn.ir.linear import Linear, Shape
 from neurodnn.ir.network import CLOCK, Network, Population
+from neurodnn.report import ledger
+from neurodnn.report.fit import estimate
 from neurodnn.sim.cost import wiring
 
 
@@ -46,7 +48,8 @@ def inspect_model(spec: str, weights: Path | None, data: str | None, shape: Shap
 
 
 def inspect_network(network: Network) -> dict[str, Any]:
-    layers = {row["name"]: row for row in network.ledger.get("layers", ())}
+    """Its `obstacles` say why it cannot be mapped onto its target, if it cannot."""
+    layers, fit = ledger.layers(network), estimate(network)
     return {
         "target": network.target,
         "schedule": network.schedule,
@@ -58,9 +61,12 @@ def inspect_network(network: Network) -> dict[str, Any]:
         "classes": len(network.classes) or None,
         "neurons": sum(population.size for population in network.populations),
         "connection_sparsity": wiring(network).sparsity,
-        "calibration_samples": network.ledger.get("samples"),
-        **network.ledger.get("stages", {}),
-        "headroom": network.ledger.get("headroom"),
+        "calibration_samples": ledger.figure(network, "samples"),
+        **ledger.stages(network),
+        "headroom": ledger.figure(network, "headroom"),
+        **fit.figures(),
+        "obstacles": fit.obstacles,
+        "placements": fit.rows(),
         "populations": [_built(network, p, layers.get(p.name, {})) for p in network.populations],
     }
 

@@ -1,20 +1,21 @@
 """Operation counts, from a network's wiring and its spikes."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from neurodnn.ir.algebra import is_diagonal
-from neurodnn.ir.linear import Array
-from neurodnn.ir.network import CLOCK, INPUT, Network
+from neurodnn.ir.linear import Array, Conv, Linear, Sparse
+from neurodnn.ir.network import CLOCK, INPUT, Network, Projection
 
 
 @dataclass(frozen=True)
 class Wiring:
     # By population, and for an input of spikes: the model's own non-zero synapses that leave each neuron.
     fan_out: dict[str, Array]
-    # By population: 1 for each neuron that subtracts after a spike.
+    # By population: the synapses through which each neuron subtracts after a spike.
     feedback: dict[str, Array]
     # Multiplications of graded input by non-zero weights, for one sample.
     input_multiplies: int
@@ -38,8 +39,8 @@ def wiring(network: Network) -> Wiring:
         multiplies = live = possible = 0
         for projection in network.projections:
             source, leaving = projection.source, projection.synapses.fan_out()
-            if source == projection.target and network.clock and is_diagonal(projection.synapses):
-                feedback[source] = leaving
+            if is_feedback(network, projection):
+                feedback[source] = feedback.get(source, 0) + leaving
             elif source != CLOCK:
                 weight = projection.synapses.weight
                 live, possible = live + int(np.count_nonzero(weight)), possible + weight.size
@@ -49,6 +50,32 @@ def wiring(network: Network) -> Wiring:
                     fan_out[source] = fan_out.get(source, 0) + leaving
         _known[network] = Wiring(fan_out, feedback, multiplies, 1 - live / max(1, possible))
     return _known[network]
+
+
+def is_feedback(network: Network, projection: Projection) -> bool:
+    """Whether it is a lowered network's reset by subtraction."""
+    return projection.source == projection.target and bool(network.clock) and is_diagonal(projection.synapses)
+
+
+def dense_operations(linear: Linear) -> int:
+    """The multiplications of one pass, those by zero weights included. Padding takes none."""
+    if isinstance(linear, Conv):
+        inside = np.count_nonzero(linear.taps() < linear.source[1] * linear.source[2])
+        return int(inside) * len(linear.weight) * int(linear.weight.shape[1])
+    return linear.weight.size
+
+
+def float_multiplies(maps: Iterable[Linear]) -> int:
+    """What a float network of these maps multiplies in one pass. Pooling, scaling and skips count for nothing."""
+    return sum(dense_operations(linear) for linear in maps if not _only_adds(linear))
+
+
+def _only_adds(linear: Linear) -> bool:
+    if isinstance(linear, Sparse):
+        return np.unique(np.abs(linear.weight)).size <= 1
+    if not isinstance(linear, Conv) or not linear.groups == linear.source[0] == linear.target[0]:
+        return False
+    return not np.ptp(np.abs(linear.weight), axis=(1, 2, 3)).any()
 
 
 def clock_operations(lowered: Network) -> int:

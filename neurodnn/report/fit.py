@@ -1,0 +1,56 @@
+"""Whether a network can be mapped onto its target, as `inspect` and the report show it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from neurodnn.errors import RangeError
+from neurodnn.hardware.lower import lowered_form
+from neurodnn.hardware.partition import RESOURCES, Partition, partition
+from neurodnn.ir.network import Network
+
+
+@dataclass(frozen=True)
+class Fit:
+    """`lowered` is None if the network is outside its target's integers, and `partition` also if there are no cores."""
+
+    lowered: Network | None
+    partition: Partition | None
+    obstacles: list[str]
+
+    @property
+    def caveat(self) -> str | None:
+        if self.partition is None:
+            return self.lowered and f"{self.lowered.target} has no core limits."
+        known = self.partition.placements[0].limits
+        unknown = " or ".join(resource.replace("_", " ") for resource in RESOURCES if resource not in known)
+        return "An estimate, not a compiler's result." + (f" No limit is known for {unknown}." if unknown else "")
+
+    def figures(self) -> dict[str, Any]:
+        found = self.partition
+        counts = (
+            {"cores": found.cores, "chips": found.chips, "core_limits": found.placements[0].limits} if found else {}
+        )
+        return {"fits": not self.obstacles, **counts, "fit": self.caveat}
+
+    def rows(self) -> list[dict[str, Any]]:
+        """Each population's cores, the most that one of them uses, and the `share` of the limit that binds."""
+        return [
+            {
+                "name": placement.name,
+                "cores": placement.tiling.cores,
+                "box": placement.tiling.box,
+                **placement.use,
+                "binding": placement.binding,
+                "share": placement.shares[placement.binding],
+            }
+            for placement in (self.partition.placements if self.partition else ())
+        ]
+
+
+def estimate(network: Network) -> Fit:
+    try:
+        lowered = lowered_form(network)
+    except RangeError as error:
+        return Fit(None, None, [str(error)])
+    found = partition(lowered)
+    return Fit(lowered, found, found.obstacles if found else [])
