@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from neurodnn.ir.coding import activate
+from neurodnn.ir.coding import Activation, activate
 from neurodnn.ir.graph import Graph, Layer, MaxPool
 from neurodnn.ir.linear import Array, Conv, Dense, Linear, Shape, grid
 from neurodnn.ir.network import INPUT
@@ -39,6 +39,12 @@ def pool(node: MaxPool, x: Tensor) -> Tensor:
     window = node.window
     x, padding = _padded(window, x, -math.inf)
     return functional.max_pool2d(x, window.weight.shape[2:], window.stride, padding, window.dilation)
+
+
+def activated(scores: Tensor, activation: Activation, axis: int) -> Tensor:
+    if activation in ("softmax", "log_softmax"):
+        return scores.softmax(axis) if activation == "softmax" else scores.log_softmax(axis)
+    return scores.sigmoid() if activation == "sigmoid" else scores
 
 
 def batch_size(graph: Graph) -> int:

@@ -9,16 +9,16 @@ from torch import Tensor, nn
 from neurodnn.converters.evaluate import project
 from neurodnn.converters.prepare import prepare
 from neurodnn.converters.quantise.calibrate import Calibrator, refit_ranges
-from neurodnn.converters.quantise.layer import Integers
+from neurodnn.converters.quantise.layer import Synapses
 from neurodnn.converters.quantise.model import QuantisedModel
+from neurodnn.converters.trainable import Trainable
 from neurodnn.data.split import Data
 from neurodnn.hardware.target import load_target
-from neurodnn.ir.graph import MaxPool
 from neurodnn.ir.linear import Array
 from neurodnn.ir.network import INPUT
 from neurodnn.training.loop import Fit, fit
 from neurodnn.training.samples import validation_cut
-from neurodnn.training.settings import Hardware, Training
+from neurodnn.training.settings import Hardware, IntegerTraining, Training
 
 # Pruning and the activity penalty reach their full strength after this share of training.
 SETTLING = 0.6
@@ -33,31 +33,44 @@ def train_for_chip(
     """Fold and calibrate a trained float model, and train the result. The Fit's model is a QuantisedModel."""
     prepared = prepare(model, validation_cut(data, training)[0])
     calibrator = Calibrator(prepared.graph, prepared.x, "staged", load_target(target))
-    learner = _Learner(calibrator.calibrated(hardware.steps, hardware.weight_bits), prepared.x, hardware)
+    integer = calibrator.calibrated(hardware.steps, hardware.weight_bits)
+    return fit_integers(integer, prepared.x, data, training, hardware, model if hardware.distil else None, folder)
+
+
+def fit_integers(
+    model: QuantisedModel | Trainable,
+    x: Array,
+    data: Data,
+    training: Training,
+    hardware: IntegerTraining,
+    teacher: nn.Module | None,
+    folder: Path | None,
+) -> Fit:
+    """Train `model` in place. `x` are the samples on which ranges and the first operations are measured."""
+    learner = _Learner(model, x, hardware)
     # Adam's steps are in the weights' own units, which calibration has made alike for every layer.
     changes = {"optimiser": "adam", "decay": "cosine", "decay_to": None, "l1": 0.0, "l2": 0.0, "patience": None}
     settings = training.model_copy(update=changes | hardware.model_dump(include={"epochs", "learning_rate"}))
-    teacher = model if hardware.distil else None
     result = fit(learner, data, settings, folder=folder, teacher=teacher, description="Training for the chip")
-    return Fit(learner.model, result.history, result.best_epoch, result.score, result.task)
+    return Fit(model, result.history, result.best_epoch, result.score, result.task)
 
 
 class _Learner(nn.Module):
-    """Adds pruning, penalties and fresh ranges to a QuantisedModel. Its buffers let a resumed run carry on."""
+    """Adds pruning, penalties and fresh ranges to an integer model. Its buffers let a resumed run carry on."""
 
     prunings: Tensor
     range_fits: Tensor
     first_synops: Tensor
 
-    def __init__(self, model: QuantisedModel, x: Array, hardware: Hardware) -> None:
+    def __init__(self, model: QuantisedModel | Trainable, x: Array, hardware: IntegerTraining) -> None:
         super().__init__()
         self.model, self.x, self.hardware, self.progress = model, x, hardware, 0.0
-        self.terms = [term for layer in model.layers.values() for term in layer.terms]
+        self.terms = [term for terms in model.terms.values() for term in terms]
         self.synops = torch.zeros(())
         self.register_buffer("prunings", torch.tensor(0))
         self.register_buffer("range_fits", torch.tensor(0))
         with torch.no_grad():
-            self.register_buffer("first_synops", self._counting(torch.tensor(x[:64]))[1].clamp(min=1))
+            self.register_buffer("first_synops", self._counting(torch.tensor(x[:32]))[1].clamp(min=1))
 
     def forward(self, x: Tensor) -> Tensor:
         if not (self.training and self.hardware.activity):
@@ -73,7 +86,8 @@ class _Learner(nn.Module):
 
     @property
     def settled(self) -> bool:
-        return self.progress == 1
+        hardware = self.hardware
+        return self.progress == 1 or not (hardware.sparsity or hardware.activity or hardware.l1)
 
     @torch.no_grad()
     def anneal(self, progress: float) -> None:
@@ -81,39 +95,36 @@ class _Learner(nn.Module):
         if (due := min(PRUNINGS, int(progress / SETTLING * PRUNINGS))) > self.prunings and self.hardware.sparsity:
             self._prune(self.hardware.sparsity * (1 - (1 - self.prunings.fill_(due).item() / PRUNINGS) ** 3))
         # The last fit comes before the end, so that the weights can settle on their final rounding.
-        if (due := min(RANGE_FITS - 1, int(progress * RANGE_FITS))) > self.range_fits:
+        due = min(RANGE_FITS - 1, int(progress * RANGE_FITS))
+        if due > self.range_fits and isinstance(self.model, QuantisedModel):
             self.range_fits.fill_(due)
             refit_ranges(self.model, self.x if due == RANGE_FITS - 1 else self.x[:256])
 
     def _counting(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The scores, and a sample's mean synaptic operations, with a gradient for both spikes and weights."""
         synops, rates = x.new_zeros(()), dict[str, Tensor]()
-        for node, activity, integers in self.model.run(x):
-            if not isinstance(node, MaxPool):
-                synops = synops + self._deliveries(node.name, integers, rates)
-            rates[node.name] = activity.mean((0, 1)).float()
-        return activity, synops
-
-    def _deliveries(self, name: str, integers: Integers, rates: dict[str, Tensor]) -> Tensor:
-        layer, total = self.model.layers[name], integers.scale.new_zeros(())
-        with torch.autocast(integers.scale.device.type, enabled=False):
-            for term, weight in zip(layer.terms, integers.weights, strict=True):
+        for name, activity, weights in self.model.wired(x):
+            rates[name] = activity.mean((0, 1)).float()
+            for term, weight in zip(self.model.terms.get(name, []), weights, strict=True):
                 if term.source != INPUT:
-                    size = term.weight.abs() * term.kept
-                    live = (weight != 0) + (size - size.detach())
-                    total = total + project(term.linear, live, rates[term.source][None], layer.layer.shape).sum()
-        return total
+                    synops = synops + _deliveries(term, weight, rates[term.source])
+        return activity, synops
 
     def _prune(self, share: float) -> None:
         """Keep the weights that are largest for their layer, until `share` of the network's are gone."""
-        last, sizes = self.model.layers[self.model.graph.nodes[-1].name].terms, []
+        last, sizes = [*self.model.terms.values()][-1], []
         for term in self.terms:
             size = term.weight.abs() * term.kept
             favour = END_LAYER_WEIGHT if term.source == INPUT or term in last else 1
             sizes.append(size * favour / size.square().mean().sqrt().clamp(min=1e-30))
         everything = torch.cat([size.flatten() for size in sizes])
-        pooling = sum(node.window.weight.size for node in self.model.graph.nodes if isinstance(node, MaxPool))
-        gone = min(len(everything), int(np.ceil(share * (len(everything) + pooling))))
+        gone = min(len(everything), int(np.ceil(share * (len(everything) + self.model.fixed_weights))))
         largest_gone = everything.kthvalue(max(1, gone)).values
         for term, size in zip(self.terms, sizes, strict=True):
             term.kept &= size > largest_gone
+
+
+def _deliveries(term: Synapses, weight: Tensor, rate: Tensor) -> Tensor:
+    with torch.autocast(rate.device.type, enabled=False):
+        size = term.weight.abs() * term.kept
+        return project(term.linear, (weight != 0) + (size - size.detach()), rate[None], term.shape).sum()

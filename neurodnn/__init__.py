@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from neurodnn.hardware.lower import lower
     from neurodnn.ir.network import Network
     from neurodnn.ir.storage import load
+    from neurodnn.pipeline.finetune import finetune
     from neurodnn.pipeline.simulate import simulate
     from neurodnn.pipeline.train import train
 
@@ -21,6 +22,7 @@ __all__ = [
     "NeuroDNNError",
     "convert",
     "export",
+    "finetune",
     "load",
     "load_data",
     "lower",
@@ -35,6 +37,7 @@ _HOMES = {
     "Network": "ir.network",
     "convert": "converters.convert",
     "export": "converters.export",
+    "finetune": "pipeline.finetune",
     "load": "ir.storage",
     "load_data": "data.load",
     "lower": "hardware.lower",

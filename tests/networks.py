@@ -166,4 +166,4 @@ def recurrent_network(seed):
     populations.append(Population("out", (3,), 3, steps, voltage_decay=400, window=(3 + steps, 3 + steps)))
     projections.append(Projection("p1", "out", Dense(2 * rng.integers(-50, 50, (3, *shape)))))
     encoder = Encoder(shapes[INPUT], [0], [1], [1], 16, steps, time_axis=0)
-    return replace(_assemble(shapes[INPUT], populations, projections, steps, 16), encoder=encoder)
+    return replace(_assemble(shapes[INPUT], populations, projections, steps, 16), encoder=encoder, schedule="direct")

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from neurodnn.converters.evaluate import FloatGraph, batch_size, project, tensor
-from neurodnn.converters.quantise.layer import Code
+from neurodnn.converters.quantise.layer import Code, encode
 from neurodnn.converters.quantise.model import QuantisedModel
 from neurodnn.converters.quantise.schedule import Schedule, sum_to
 from neurodnn.converters.quantise.staged import Staged
 from neurodnn.converters.quantise.statistics import Statistics, fit_encoder, measure
 from neurodnn.converters.quantise.streaming import Streaming
 from neurodnn.hardware.target import Target
+from neurodnn.ir.coding import Encoder
 from neurodnn.ir.graph import Graph, Layer, MaxPool
 from neurodnn.ir.linear import Array
 from neurodnn.ir.network import INPUT
@@ -34,12 +35,13 @@ Batch = tuple[Tensor, ...]
 class Calibrator:
     """Measures the float graph once, and then calibrates it for any number of steps."""
 
-    def __init__(self, graph: Graph, x: Array, schedule: str, target: Target) -> None:
+    def __init__(self, graph: Graph, x: Array, schedule: str, target: Target, encoder: Encoder | None = None) -> None:
         self._graph, self._x, self._schedule, self._target = graph, x, schedule, target
-        self._encoder, self._statistics = fit_encoder(graph, x), measure(graph, x)
+        self._encoder, self._statistics = encoder or fit_encoder(graph, x), measure(graph, x)
 
     @torch.no_grad()
-    def calibrated(self, steps: int, weight_bits: int | None = None) -> QuantisedModel:
+    def calibrated(self, steps: int, weight_bits: int | None = None, counted: bool = False) -> QuantisedModel:
+        """If the graph's values are `counted` in spikes already, its ceilings and biases are left as they are."""
         graph, x = self._graph, self._x
         schedule = SCHEDULES[self._schedule](graph, steps, self._target)
         model = QuantisedModel(graph, self._encoder, schedule, self._target, weight_bits).eval()
@@ -48,7 +50,8 @@ class Calibrator:
         with task(f"Calibrating for {steps} steps", len(model.layers)) as advance:
             for node, codes, real, strange in _sweep(model, x):
                 layer, floats = model.layers[node.name], self._statistics[node.name]
-                layer.log_step.copy_((floats.best_step(schedule.levels) * schedule.levels / steps).log())
+                if not counted:
+                    layer.log_step.copy_((floats.best_step(schedule.levels) * schedule.levels / steps).log())
                 layer.unit.copy_(floats.best_step(1))
                 layer.offset.copy_(floats.low * (node.kind == "relay"))
                 for term in layer.terms:
@@ -56,9 +59,9 @@ class Calibrator:
                 _fit_range(model, node, codes, real + strange)
                 sources, _, _, room = model.scaling(node, codes)
                 layer.choose_exponents(sources, room)
-                if node.kind == "linear":
+                if node.kind == "linear" and not counted:
                     _fit_readout(model, node, codes, real, x)
-                else:
+                elif not counted:
                     _match_mean(model, node, codes, real, means[node.name])
                 advance(1)
         return model
@@ -87,7 +90,7 @@ def _sweep(model: QuantisedModel, x: Array) -> Iterator[tuple[Layer, dict[str, C
     real, strange = (
         tensor(data).split(size) for data in (x, np.concatenate([encoder.synthesise(STRANGERS, 0), *ends]))
     )
-    values = {INPUT: [model.encode(part.to(model.low)).short() for part in real + strange]}
+    values = {INPUT: [encode(encoder, part.to(model.low)).short() for part in real + strange]}
     codes = {INPUT: model.input_code()}
     held = torch.uint8 if schedule.steps < 256 * schedule.frames else torch.int16
     for node in model.graph.nodes:

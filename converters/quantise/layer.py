@@ -10,8 +10,9 @@ from torch import Tensor, nn
 
 from neurodnn.converters.evaluate import project, tensor
 from neurodnn.hardware.target import Target
+from neurodnn.ir.coding import Encoder
 from neurodnn.ir.graph import Layer
-from neurodnn.ir.linear import Array, Conv, Linear, Sparse, grid
+from neurodnn.ir.linear import Array, Conv, Linear, Shape, Sparse, grid
 from neurodnn.ir.network import INPUT
 
 
@@ -41,6 +42,22 @@ def rounded(x: Tensor) -> Tensor:
     return x.detach().round() + (x - x.detach())
 
 
+def encode(encoder: Encoder, x: Tensor) -> Tensor:
+    """The encoder's codes, `[frames, N, size]`. A still sample has one frame, which stands for all."""
+    low, gain = (tensor(values).to(x.device)[:, None] for values in (encoder.low, encoder.gain))
+    codes = (x.reshape(-1, len(low), encoder.size // len(low)) - low) * gain
+    return codes.round().clamp(-encoder.limit, encoder.limit).view(len(x), -1, encoder.size).swapaxes(0, 1)
+
+
+def deliver(linear: Linear, weight: Tensor, frames: Tensor, shape: Shape, largest_product: int | None) -> Tensor:
+    """The sums that `[frames, N, ...]` bring. Those of graded input, which has a `largest_product`, are rounded down."""
+    fan_in = weight.shape[1:].numel() if isinstance(linear, Conv) else linear.shape[1]
+    if largest_product and fan_in * largest_product >= 2**24:
+        weight, frames = weight.double(), frames.double()  # float32 would round the sum
+    sums = project(linear, weight, frames.flatten(0, 1), shape).unflatten(0, frames.shape[:2])
+    return (sums + (sums.floor() - sums).detach()).float() if largest_product else sums
+
+
 class Synapses(nn.Module):
     """One term's weights, with the channels that each joins. Pruning clears `kept`.
 
@@ -53,9 +70,10 @@ class Synapses(nn.Module):
     rows: Tensor
     columns: Tensor
 
-    def __init__(self, source: str, linear: Linear, source_channels: int, channels: int) -> None:
+    def __init__(self, source: str, linear: Linear, source_channels: int, shape: Shape) -> None:
         super().__init__()
-        self.source, self.linear, self.channels = source, linear, channels
+        self.source, self.linear, self.shape = source, linear, shape
+        self.channels = channels = shape[0]
         self.weight = nn.Parameter(tensor(linear.weight))
         self.register_buffer("kept", torch.tensor(linear.weight != 0))
         self.register_buffer("rows", torch.ones(channels))
@@ -114,7 +132,7 @@ class QuantisedLayer(nn.Module):
         self.levels = (
             target.max_weight // target.mixed_weight_step if weight_bits is None else 2 ** (weight_bits - 1) - 1
         )
-        self.terms = [Synapses(term.source, term.map, channels[term.source], own) for term in layer.terms]
+        self.terms = [Synapses(term.source, term.map, channels[term.source], layer.shape) for term in layer.terms]
         self.synapses = nn.ModuleList(self.terms)
         self.bias = nn.Parameter(torch.zeros(own))
         self.log_step = nn.Parameter(torch.zeros(own))

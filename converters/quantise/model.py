@@ -7,8 +7,8 @@ from functools import reduce
 import torch
 from torch import Tensor, nn
 
-from neurodnn.converters.evaluate import pool, project, tensor
-from neurodnn.converters.quantise.layer import Code, Integers, QuantisedLayer
+from neurodnn.converters.evaluate import activated, pool, tensor
+from neurodnn.converters.quantise.layer import Code, Integers, QuantisedLayer, deliver, encode
 from neurodnn.converters.quantise.schedule import HEADROOM, Schedule
 from neurodnn.hardware.target import Target
 from neurodnn.ir.coding import Encoder, Readout
@@ -34,6 +34,8 @@ class QuantisedModel(nn.Module):
         layers = (node for node in graph.nodes if isinstance(node, Layer))
         self.layers = {layer.name: QuantisedLayer(layer, channels, target, weight_bits) for layer in layers}
         self.parts = nn.ModuleList(self.layers.values())
+        self.terms = {name: layer.terms for name, layer in self.layers.items()}
+        self.fixed_weights = sum(node.window.weight.size for node in graph.nodes if isinstance(node, MaxPool))
         self.finished = {node.name: graph.finished(node) for node in graph.nodes}
         self.register_buffer("low", tensor(encoder.low), persistent=False)
         self.register_buffer("gain", tensor(encoder.gain), persistent=False)
@@ -47,14 +49,11 @@ class QuantisedModel(nn.Module):
         return output.reshape(len(x), *self.graph.output_shape)
 
     def finish(self, scores: Tensor) -> Tensor:
-        graph, scores = self.graph, scores.reshape(len(scores), *self.graph.output_shape)
-        if graph.activation in ("softmax", "log_softmax"):
-            return scores.softmax(graph.axis) if graph.activation == "softmax" else scores.log_softmax(graph.axis)
-        return scores.sigmoid() if graph.activation == "sigmoid" else scores
+        return activated(scores.reshape(len(scores), *self.graph.output_shape), self.graph.activation, self.graph.axis)
 
     def run(self, x: Tensor) -> Iterator[tuple[Node, Tensor, Integers]]:
         """Each node with its activity and integers; the last node with the output's values."""
-        values = {INPUT: self.encode(x)}
+        values = {INPUT: encode(self.encoder, x)}
         for node, integers in self.walk():
             if isinstance(node, MaxPool):
                 values[node.name] = self.schedule.pool(node, values[node.source])
@@ -65,9 +64,14 @@ class QuantisedModel(nn.Module):
             for name in self.finished[node.name]:
                 del values[name]
 
+    def wired(self, x: Tensor) -> Iterator[tuple[str, Tensor, list[Tensor]]]:
+        """As `run`, by name, with the integer weights of each of the node's `terms`."""
+        for node, activity, integers in self.run(x):
+            yield node.name, activity, [] if isinstance(node, MaxPool) else integers.weights
+
     def counted(self, x: Tensor) -> Tensor:
         """The output if every layer fired just the count that its whole input earns: rounding without timing."""
-        counts, steps = {INPUT: self.encode(x) * self.schedule.frames}, self.schedule.steps
+        counts, steps = {INPUT: encode(self.encoder, x) * self.schedule.frames}, self.schedule.steps
         for node, integers in self.walk():
             sources = [counts[source] for source in node.sources]
             if isinstance(node, MaxPool):
@@ -92,11 +96,6 @@ class QuantisedModel(nn.Module):
         """How many times the largest calibrated sums could grow before any lowered neuron left its range."""
         return HEADROOM * min(integers.spare.min().item() for _, integers in self.walk())
 
-    def encode(self, x: Tensor) -> Tensor:
-        """The encoder's codes, as one frame that stands for all."""
-        codes = (x.reshape(len(x), len(self.low), -1) - self.low[:, None]) * self.gain[:, None]
-        return codes.round().clamp(-self.encoder.limit, self.encoder.limit)[None]
-
     def input_code(self) -> Code:
         return Code(1 / (self.gain * self.schedule.frames), self.low if self.encoder.low.any() else None)
 
@@ -113,14 +112,12 @@ class QuantisedModel(nn.Module):
 
     def receive(self, node: Layer, integers: Integers, sources: list[Tensor]) -> Tensor:
         """The integer sums that the layer receives on each frame."""
-        parts = []
-        for term, weight, exponent, x in zip(node.terms, integers.weights, integers.exponents, sources, strict=True):
-            weight = weight * 2.0**exponent
-            graded = term.source == INPUT and not self.training
-            if graded and weight[0].numel() * self.encoder.limit * self.target.max_weight >= 2**24:
-                weight, x = weight.double(), x.double()  # float32 would round the sum
-            sums = project(term.map, weight, x.flatten(0, 1), node.shape).unflatten(0, x.shape[:2])
-            parts.append(sums.floor().float() if graded else sums)
+        # Training can do without the exact rounding of graded input.
+        largest = None if self.training else self.encoder.limit * self.target.max_weight
+        parts = [
+            deliver(term.map, weight * 2.0**exponent, x, node.shape, largest if term.source == INPUT else None)
+            for term, weight, exponent, x in zip(node.terms, integers.weights, integers.exponents, sources, strict=True)
+        ]
         return reduce(torch.add, parts)
 
     def read(self, sums: Tensor, integers: Integers) -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,17 @@ from torch import Tensor
 from neurodnn.converters.evaluate import project, tensor
 from neurodnn.converters.quantise.layer import Integers, QuantisedLayer, as_integers, rounded
 from neurodnn.converters.quantise.max_tree import max_tree
-from neurodnn.converters.quantise.schedule import HEADROOM, Parts, sum_to
+from neurodnn.converters.quantise.schedule import HEADROOM, Parts
 from neurodnn.hardware.target import Target
 from neurodnn.ir.graph import Graph, Layer, MaxPool
 from neurodnn.ir.linear import Array, Shape
 from neurodnn.ir.network import INPUT, Population, Projection
-from neurodnn.ir.neuron import WEIGHT_UNIT
+from neurodnn.ir.neuron import FULL_DECAY, WEIGHT_UNIT
+from neurodnn.nn.dynamics import Neurons, Rules
+from neurodnn.nn.fused import run_neurons
+
+# Firing at half of theta would round a count to nearest. A little higher, passing noise fires fewer spikes.
+FIRING_POINT = 5 / 8
 
 
 class Streaming:
@@ -29,6 +35,9 @@ class Streaming:
         # One idle step keeps a sample's last subtraction out of the next sample.
         self.period, self._target = target.period(steps + 1), target
         self._trees = {node.name: max_tree(node) for node in graph.nodes if isinstance(node, MaxPool)}
+        # A pooled spike weighs little enough for a whole sample's inhibition to stay in range, and outweighs the leak.
+        grain = target.mixed_weight_step
+        self._unit = grain * max(1, min(target.max_weight, target.max_pulse // (2 * steps)) // grain)
         self._starts = {INPUT: 0}
         for node in graph.nodes:
             for part in self._trees.get(node.name, [node]):
@@ -38,7 +47,7 @@ class Streaming:
         self, layer: Layer, sources: list[Tensor], send: Callable[[int, Tensor], Tensor]
     ) -> Iterator[Tensor]:
         parts = [send(term, spikes.sum(0) * (self.frames / len(spikes))) for term, spikes in enumerate(sources)]
-        yield sum(parts[1:], parts[0])
+        yield reduce(torch.add, parts)
 
     def room(self, layer: QuantisedLayer, step: Tensor, bias: Tensor) -> Tensor:
         target, peak, trough = self._target, HEADROOM * layer.peak, HEADROOM * layer.trough
@@ -49,25 +58,22 @@ class Streaming:
             peak + bias.amax((1, 2)) - step * self.steps,  # the drop must outweigh what a saturated neuron has left
             (trough - bias.amin((1, 2))) * depth,  # the lowest current must not wrap after the drop
             bias.abs().amax((1, 2)) / self.steps,  # the drive
-            step * target.max_pulse / target.max_weight,  # the subtraction
+            step * target.max_pulse / target.max_subtraction,  # the subtraction
         ]
         return (target.max_pulse - 2 * target.pulse_step) / torch.stack(needs).amax(0)
 
     def fire(self, sums: Tensor, integers: Integers) -> Tensor:
-        theta = integers.theta[:, None, None].to(sums.dtype)
-        spikes: Tensor = _fire(
-            sums + self._drive(integers).to(sums.dtype), theta, _threshold(theta.detach()), self.steps
-        )
-        return spikes
+        return self._fire(sums, integers.theta[:, None, None], self._drive(integers))
 
     def pool(self, node: MaxPool, activity: Tensor) -> Tensor:
-        spikes, one = {node.source: activity}, activity.new_ones(1, 1, 1)
+        spikes = {node.source: activity}
         for part in self._trees[node.name]:
+            weights = [tensor(term.map.weight * self._unit).to(activity) for term in part.terms]
             sums = [
-                project(term.map, tensor(term.map.weight).to(one), spikes[term.source].flatten(0, 1), part.shape)
-                for term in part.terms
+                project(term.map, weight, spikes[term.source].flatten(0, 1), part.shape)
+                for term, weight in zip(part.terms, weights, strict=True)
             ]
-            spikes[part.name] = _fire(sum(sums[1:], sums[0]).unflatten(0, (self.steps, -1)), one, one / 2, self.steps)
+            spikes[part.name] = self._fire(reduce(torch.add, sums).unflatten(0, (self.steps, -1)), self._unit, 0)
         return spikes[node.name]
 
     def build_layer(self, layer: QuantisedLayer, integers: Integers) -> Parts:
@@ -85,10 +91,7 @@ class Streaming:
         ]
 
     def build_pool(self, node: MaxPool) -> Parts:
-        # A spike weighs little enough for a whole sample's inhibition to stay in range, and outweighs the leak.
-        grain = self._target.mixed_weight_step
-        unit = grain * max(1, min(self._target.max_weight, self._target.max_pulse // (2 * self.steps)) // grain)
-        tree = self._trees[node.name]
+        tree, unit = self._trees[node.name], self._unit
         return [self._subtracting(part.name, part.shape, np.array([unit])) for part in tree], [
             Projection(
                 term.source,
@@ -99,6 +102,14 @@ class Streaming:
             for part in tree
             for term in part.terms
         ]
+
+    def _fire(self, sums: Tensor, theta: Any, drive: Any) -> Tensor:
+        """What `_subtracting` builds, with gradients."""
+        target, theta = self._target, torch.as_tensor(theta, dtype=torch.float32)
+        keeps = (1 - decay / FULL_DECAY for decay in (target.min_current_decay, target.max_voltage_decay))
+        bias = (theta.detach() - theta) * FIRING_POINT - _firing_point(theta.detach())
+        neurons = Neurons(*keeps)._replace(threshold=0, subtract=theta, bias=bias, drive=drive, width=theta.detach())
+        return run_neurons(sums, neurons, integer_rules(target.voltage_bits), self.steps)[0]
 
     def _drive(self, integers: Integers) -> Tensor:
         return rounded(integers.bias / self.steps)
@@ -114,53 +125,18 @@ class Streaming:
             shape,
             self._starts[name],
             self.steps,
-            bias=-WEIGHT_UNIT * (_threshold(theta) - 0.5).astype(np.int64),
+            bias=-WEIGHT_UNIT * _firing_point(theta).astype(np.int64),
             current_decay=self._target.min_current_decay,
             voltage_decay=self._target.max_voltage_decay,
             subtract=theta,
         )
 
 
-def _threshold(theta: Any) -> Any:
-    """Firing at half of theta would round a count to nearest. A little higher, passing noise fires fewer spikes.
-
-    It lies halfway between integers, which allows no ties.
-    """
-    return (theta * 5 + 7) // 8 - 0.5
+def integer_rules(voltage_bits: int, fires: bool = True) -> Rules:
+    """The chip's neuron, with the gradients that serve rate codes best."""
+    return Rules(fires, surrogate="triangle", through_reset=True, voltage_limit=(1 << voltage_bits - 1) - 1)
 
 
-class _Fire(torch.autograd.Function):
-    """Integrate-and-fire with subtraction over `[frames or 1, N, ...]`, without the chip's slight leak.
-
-    The backward pass takes a spike's slope as a triangle, one theta to each side of the threshold.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, sums: Tensor, theta: Tensor, threshold: Tensor, steps: int) -> Tensor:
-        excess = _frames_like(sums, steps)
-        spikes, membrane = torch.empty_like(excess), -threshold
-        for step, received in enumerate(sums.expand_as(excess)):
-            torch.gt(torch.add(membrane, received, out=excess[step]), 0, out=spikes[step])
-            membrane = torch.addcmul(excess[step], spikes[step], theta, value=-1)
-        ctx.save_for_backward(excess, theta, sums)
-        return spikes
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
-        excess, theta, sums = ctx.saved_tensors
-        slope = excess.abs().div_(theta).neg_().add_(1).clamp_(min=0)
-        by_sum, later = torch.empty_like(excess), excess.new_zeros(())
-        for step in reversed(range(len(excess))):
-            later = torch.lerp(later, grad[step], slope[step], out=by_sum[step])
-        by_sum = (by_sum.sum(0, keepdim=True) if len(sums) == 1 else by_sum).div_(theta)
-        # Scaling the sums and theta together changes no spike.
-        return by_sum, -sum_to(by_sum * sums, theta.shape) / theta, None, None
-
-
-_fire: Callable[..., Tensor] = _Fire.apply
-
-
-def _frames_like(sums: Tensor, frames: int) -> Tensor:
-    """Empty `[frames, N, C, H, W]`, channels last in memory."""
-    _, samples, channels, height, width = sums.shape
-    return sums.new_empty(frames, samples, height, width, channels).permute(0, 1, 4, 2, 3)
+def _firing_point(theta: Any) -> Any:
+    """The largest whole current that does not fire."""
+    return -(-theta * FIRING_POINT // 1) - 1

@@ -1,4 +1,4 @@
-"""The verbs that work from a recipe."""
+"""The verbs that train."""
 
 import tomllib
 from pathlib import Path
@@ -85,6 +85,31 @@ def search(
         from neurodnn.pipeline.search import search_recipe
 
         figures.update(search_recipe(chosen, output))
+
+
+def finetune(
+    network: Annotated[Path, typer.Argument(metavar="NET.snn")],
+    data: Annotated[str, typer.Option(help="Labelled data. Its test split, if any, is used only for the last figure.")],
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="TUNED.snn")],
+    epochs: Epochs = None,
+    steps: Annotated[int | None, typer.Option(help="A new number of steps.")] = None,
+    reset: Annotated[str | None, typer.Option(metavar="zero", help="Move to neurons that reset to zero.")] = None,
+    folder: Annotated[Path | None, typer.Option(help="Keep checkpoints and curves here, and resume from it.")] = None,
+    changes: Annotated[
+        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any setting, such as sparsity=0.8.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Train a spiking network through its own spikes: at fewer steps, with fewer operations or on plainer neurons."""
+    with working(as_json) as figures:
+        options = {"epochs": epochs, "steps": steps, "reset": reset}
+        settings = {key: value for key, value in options.items() if value is not None}
+        settings |= dict(map(_assignment, changes or []))
+        from neurodnn.pipeline.finetune import finetune_file
+
+        if (results := finetune_file(network, data, output, folder, settings)) is None:
+            raise typer.Exit
+        figures.update(results)
 
 
 def chosen_recipe(path: Path | None, options: dict[str, Any], changes: list[str] | None) -> "Recipe":

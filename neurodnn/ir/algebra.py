@@ -30,6 +30,11 @@ def compose(outer: Linear, inner: Linear) -> Linear:
     return Sparse.of(second.matrix() @ first.matrix())
 
 
+def scaled(linear: Linear, factors: Array) -> Linear:
+    """The map with each target channel multiplied by its factor."""
+    return replace(linear, weight=linear.weight * factors[linear.receivers(len(factors))])
+
+
 def unrolled(linear: Linear) -> Sparse:
     check_size(int(linear.fan_out().sum()))
     return linear.unrolled()

@@ -7,7 +7,7 @@ import torch
 from neurodnn.converters.quantise.model import QuantisedModel
 from neurodnn.converters.quantise.staged import Staged
 from neurodnn.errors import NeuroDNNError
-from neurodnn.hardware.target import load_target
+from neurodnn.hardware.target import recorded_target
 from neurodnn.ir.linear import Array
 from neurodnn.ir.records import DAMAGE, describe, rebuild
 from neurodnn.training.stored import retrieve, store
@@ -21,13 +21,15 @@ def write_quantised(path: Path, model: QuantisedModel) -> None:
     arrays: dict[str, Array] = {}
     description = {name: describe(getattr(model, name), name, arrays) for name in ("graph", "encoder", "weight_bits")}
     tensors = {name: torch.tensor(array) for name, array in arrays.items()} | model.state_dict(prefix=_STATE)
-    store(path, "quantised", tensors, description | {"steps": model.schedule.steps, "target": model.target.name})
+    target = {"target": model.target.name, "own_target": model.target.record()}
+    store(path, "quantised", tensors, description | {"steps": model.schedule.steps} | target)
 
 
 def read_quantised(path: Path) -> QuantisedModel:
     tensors, description = retrieve(path, "quantised")
     try:
-        arrays, target = {name: t.numpy() for name, t in tensors.items()}, load_target(description["target"])
+        arrays = {name: t.numpy() for name, t in tensors.items()}
+        target = recorded_target(description["target"], description["own_target"])
         graph, encoder = (rebuild(description[name], arrays) for name in ("graph", "encoder"))
         schedule = Staged(graph, description["steps"], target)
         model = QuantisedModel(graph, encoder, schedule, target, description["weight_bits"])

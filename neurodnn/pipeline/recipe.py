@@ -13,7 +13,7 @@ from neurodnn.errors import NeuroDNNError
 from neurodnn.files import PathLike
 from neurodnn.hardware.target import load_target
 from neurodnn.training.settings import Architecture, Hardware, Training
-from neurodnn.training.tables import Table, checked
+from neurodnn.training.tables import Table, checked, nested
 
 
 class Model(Architecture):
@@ -93,16 +93,7 @@ def read_recipe(path: PathLike | None = None) -> Recipe:
 
 def amend(recipe: Recipe, changes: Mapping[str, Any], origin: str) -> Recipe:
     """`recipe` with new values under dotted keys. Paths among them are taken from the working folder."""
-    values = recipe.model_dump()
-    for key, value in changes.items():
-        *tables, name = key.split(".")
-        table = values
-        for inner in tables:
-            if not isinstance(table.get(inner), dict):
-                table[inner] = {}
-            table = table[inner]
-        table[name] = value
-    return _anchored(checked(Recipe, values, origin), Path())
+    return _anchored(checked(Recipe, nested(changes, recipe.model_dump()), origin), Path())
 
 
 def split_spec(spec: str) -> tuple[str, str]:

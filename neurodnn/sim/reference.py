@@ -19,8 +19,8 @@ def run(network: Network, codes: Array, record: bool, traces: dict[str, list[Arr
         if source == CLOCK:
             return network.ticks(step)[None]
         if source == INPUT:
-            return codes if codes.ndim == 2 else np.asarray(codes[:, step])
-        return trains[source][step - network.population(source).firing.start]
+            return codes if codes.ndim == 2 else codes[:, step]
+        return np.asarray(trains[source][step - network.firing(source).start])
 
     for population in network.populations:
         trains[population.name] = train = np.zeros((len(population.firing), len(codes), population.size), bool)

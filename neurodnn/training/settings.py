@@ -8,6 +8,7 @@ from neurodnn.ir.validate import MAX_STEPS
 from neurodnn.training.tables import Table
 
 Share = Annotated[float, Field(ge=0, lt=1)]
+Steps = Annotated[int, Field(ge=1, le=MAX_STEPS)]
 Activation = Literal["relu", "leaky_relu", "prelu", "rrelu", "elu", "maxout", "sigmoid", "tanh"]
 Initialiser = Literal["uniform", "gaussian", "xavier", "msra", "lsuv"]
 Loss = Literal["cross_entropy", "log_loss", "rmse"]
@@ -77,14 +78,28 @@ class Training(Table):
     checkpoint_seconds: NonNegativeFloat = 30.0
 
 
-class Hardware(Table):
-    """The quantised phase that can follow float training."""
+class IntegerTraining(Table):
+    """How the integer network itself learns. The rate and `l1` are in units of each layer's typical weight."""
 
-    epochs: PositiveInt = 10
-    steps: Annotated[int, Field(ge=1, le=MAX_STEPS)] = 4
-    weight_bits: Literal[8, 4, 2] = 8
+    epochs: PositiveInt = 2
     learning_rate: PositiveFloat = 0.02
-    l1: NonNegativeFloat = 3.0
+    l1: NonNegativeFloat = 0.0
     sparsity: Share = 0.0
     activity: NonNegativeFloat = 0.0
     distil: bool = True
+
+
+class Hardware(IntegerTraining):
+    """The quantised phase that can follow float training."""
+
+    epochs: PositiveInt = 10
+    l1: NonNegativeFloat = 3.0
+    steps: Steps = 4
+    weight_bits: Literal[8, 4, 2] = 8
+
+
+class Finetuning(IntegerTraining, Training):  # type: ignore[misc, unused-ignore]
+    """A network keeps its own `steps` and `reset` unless they are given."""
+
+    steps: Steps | None = None
+    reset: Literal["zero"] | None = None

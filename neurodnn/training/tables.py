@@ -28,6 +28,20 @@ def checked(table: type[T], values: Mapping[str, Any], origin: str) -> T:
         raise NeuroDNNError(f"In {origin}: {faults}") from error
 
 
+def nested(changes: Mapping[str, Any], values: dict[str, Any] | None = None) -> dict[str, Any]:
+    """Put values that have dotted keys into `values`, or into new tables."""
+    values = {} if values is None else values
+    for key, value in changes.items():
+        *tables, name = key.split(".")
+        table = values
+        for inner in tables:
+            if not isinstance(table.get(inner), dict):
+                table[inner] = {}
+            table = table[inner]
+        table[name] = value
+    return values
+
+
 def keys(table: type[Table]) -> Iterator[str]:
     """Every key of `table` and of the tables in it, dotted."""
     for name, field in table.model_fields.items():

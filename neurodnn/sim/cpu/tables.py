@@ -115,7 +115,7 @@ def _narrow_runs(weight: Array, first: int, stop: int) -> Array:
     cuts = [0]
     while cuts[-1] < stop - first:
         cuts.append(int(((climb - climb[cuts[-1]]).max(1) < 2**15).sum()) - 1)
-    return np.array(cuts) + first
+    return np.add(cuts, first, dtype=np.int64)
 
 
 def _aligned(parts: list[Array]) -> Array:

@@ -1,0 +1,151 @@
+"""`finetune`: backpropagation through a network's own integer spikes."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from neurodnn.converters.evaluate import FloatGraph, activated
+from neurodnn.converters.hardware_aware import fit_integers
+from neurodnn.converters.quantise.model import QuantisedModel
+from neurodnn.converters.recover import recover
+from neurodnn.converters.retime import resetting_to_zero, restaged, retimed
+from neurodnn.converters.trainable import Trainable
+from neurodnn.data.labels import renumbered
+from neurodnn.data.load import load_data
+from neurodnn.data.sources import as_data, sample
+from neurodnn.data.split import Data, Indices, Split
+from neurodnn.data.trains import source_for
+from neurodnn.errors import ConversionError, NeuroDNNError
+from neurodnn.files import PathLike
+from neurodnn.hardware.lower import lower
+from neurodnn.ir.linear import Array
+from neurodnn.ir.network import Network, as_network
+from neurodnn.ir.storage import check_replaceable, load
+from neurodnn.pipeline.simulate import simulate
+from neurodnn.sim.run import run
+from neurodnn.training.evaluate import evaluate
+from neurodnn.training.probe import device_of, output_of
+from neurodnn.training.samples import some_inputs, survey, validation_cut
+from neurodnn.training.seeding import seeded
+from neurodnn.training.settings import Finetuning, Training
+from neurodnn.training.tables import checked, nested
+from neurodnn.training.tasks import find_task
+
+CALIBRATION_SAMPLES, LOWERED_SAMPLES = 1024, 128
+# Keys of [train] that change a float model, or that the integer network's own training decides.
+_FLOAT_ONLY = {"normalise", "initialise", "initial_scale", "pretrain", "pretrain_epochs", "auxiliary", "relufy"}
+_FLOAT_ONLY |= {"optimiser", "momentum", "decay", "decay_to", "l2", "patience"}
+
+
+def finetune(
+    network: Network, data: Any, *, folder: PathLike | None = None, teacher: nn.Module | None = None, **settings: Any
+) -> Network:
+    """Train a network's weights, thresholds and biases on labelled `data`, and return the best epoch's network.
+
+    `settings` are `epochs`, `steps`, `reset="zero"`, `learning_rate`, `sparsity`, `activity`, `l1` and `distil`, and
+    those of a recipe's [train] table that concern batches, validation, augmentation and devices. A `teacher` takes the
+    network's own input. The result's `ledger["finetuning"]` has the held-out figures before and after.
+    """
+    if unused := sorted(_FLOAT_ONLY & set(settings)):
+        raise NeuroDNNError(f"{unused[0]} belongs to float training, and finetune cannot use it. Leave it out.")
+    plan = checked(Finetuning, settings, "the arguments of finetune")
+    with seeded(plan.seed, torch.device("cpu")):
+        data = _fitted(as_network(network), data)
+    learn, validation = validation_cut(data, plan)
+    x, steps = sample(learn, CALIBRATION_SAMPLES).x, plan.steps or network.steps
+    before = _figures(network, validation)
+    if plan.distil and teacher is None and validation:
+        teacher = _twin_if_better(network, validation, plan, before)
+
+    model: QuantisedModel | Trainable
+    if network.schedule == "staged":
+        model = restaged(network, steps, x)
+    else:
+        start = retimed(network, steps, x)
+        model = Trainable(resetting_to_zero(start) if plan.reset else start)
+        if plan.reset and any(population.subtract.any() for population in model.given.populations):
+            raise NeuroDNNError('Only a converted network can change its reset. Train this one with reset="zero".')
+    place = None if folder is None else Path(folder)
+    result = fit_integers(model, x, data, plan, plan, teacher if plan.distil else None, place)
+
+    tuned = model.network()
+    after = _figures(tuned, validation)
+    same_form = steps == network.steps and not (plan.reset or plan.sparsity or plan.activity or plan.l1)
+    if same_form and _error(before) < _error(after):
+        return replace(network, ledger={**network.ledger, "finetuning": _entry(before, before, 0)})
+    _check_lowered(tuned, x[:LOWERED_SAMPLES])
+    return replace(tuned, classes=network.classes, ledger={"finetuning": _entry(before, after, result.best_epoch)})
+
+
+def finetune_file(
+    path: Path, data: str, output: Path, folder: Path | None, settings: dict[str, Any]
+) -> dict[str, Any] | None:
+    """Fine-tune a saved network and save the result. The figures are the test split's, if any. Other ranks get None."""
+    check_replaceable(output)
+    network, loaded = load(path), load_data(data)
+    tuned = finetune(network, loaded, folder=folder, **nested(settings))
+    if torch.distributed.is_initialized() and torch.distributed.get_rank():
+        return None
+    tuned.save(output)
+    entry = tuned.ledger["finetuning"]
+    figures = {f"validation_{when}": entry[when] or None for when in ("before", "after")}
+    if loaded.test and loaded.test.read(np.arange(1)).y is not None:
+        figures = {"earlier_accuracy": simulate(network, loaded).accuracy} | simulate(tuned, loaded).figures() | figures
+    return figures | {"best_epoch": entry["best_epoch"], "network": str(output)}
+
+
+class _Twin(FloatGraph):
+    def forward(self, x: Tensor) -> Tensor:
+        return activated(super().forward(x), self.graph.activation, self.graph.axis)
+
+
+def _fitted(network: Network, data: Any) -> Data:
+    """The training part of `data`, in the network's shape and under its class numbers."""
+    split = as_data(source_for(network.encoder, data, "train")).train
+    network.encoder.encode(sample(split, CALIBRATION_SAMPLES).x)
+    outputs = (*network.readout.shape, 1)[0]
+
+    def fetch(indices: Indices) -> tuple[Array, Array | None]:
+        x, y = split.read(indices)
+        return x, None if y is None else renumbered(y, split.classes, network.classes, outputs)
+
+    fitted = Split(len(split), fetch)
+    survey(fitted)
+    return Data(fitted)
+
+
+def _twin_if_better(network: Network, held: Split, training: Training, own: dict[str, float]) -> nn.Module | None:
+    """The float network that the spikes stand for. One that was trained as integers has nothing to learn from it."""
+    if (graph := recover(network)) is None:
+        return None
+    twin = _Twin(graph)
+    probe = some_inputs(held, 2, device_of(twin)).requires_grad_()
+    score = evaluate(twin, held, find_task(output_of(twin, probe), survey(held).labels, training.loss))
+    return twin if score.error <= _error(own) + 0.002 else None
+
+
+def _figures(network: Network, held: Split | None) -> dict[str, float]:
+    if held is None:
+        return {}
+    figures = simulate(network, held).figures()
+    return {name: figures[name] for name in ("accuracy", "rmse", "synops", "steps") if figures[name] is not None}
+
+
+def _error(figures: dict[str, float]) -> float:
+    return 1 - figures["accuracy"] if "accuracy" in figures else figures.get("rmse", 0.0)
+
+
+def _entry(before: dict[str, float], after: dict[str, float], best_epoch: int) -> dict[str, Any]:
+    return {"before": before, "after": after, "best_epoch": best_epoch}
+
+
+def _check_lowered(network: Network, x: Array) -> None:
+    wanted, got = (run(each, x).voltage for each in (network, lower(network)))
+    if not np.array_equal(wanted, got):
+        raise ConversionError(
+            f"Fine-tuning took the network's sums beyond what {network.target} can hold. Lower `learning_rate`."
+        )
