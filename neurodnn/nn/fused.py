@@ -1,5 +1,8 @@
 """`run_neurons`, and the fused kernels as torch custom operators."""
 
+import os
+from collections.abc import Callable
+from threading import Lock
 from typing import Any
 
 import numpy as np
@@ -12,6 +15,10 @@ from neurodnn.nn.plain import run_plain
 
 # Below this many values, starting threads costs more than it saves.
 _PARALLEL_VALUES = 1 << 16
+# numba's threads serve one caller at a time, and do not survive a fork. Whoever cannot have them works alone.
+_threads = Lock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: _threads.acquire(blocking=False))
 
 
 def run_neurons(
@@ -35,11 +42,13 @@ def run_neurons(
         return values.permute(order).reshape(*values.shape[:2], -1).contiguous()
 
     table = torch.stack([value.expand(1, 1, *x.shape[2:]).permute(order) for value in neurons]).flatten(1)
-    flags = [*map(int, rules._replace(surrogate=list(SURROGATES).index(rules.surrogate)))]  # type: ignore[arg-type]
-    out, last = _forward(
-        flat(x), table, x.new_empty(0, 0, 0, dtype=wide) if state is None else flat(state), steps, flags
-    )
+    first = x.new_empty(0, 0, 0, dtype=wide) if state is None else flat(state)
+    out, last = _forward(flat(x), table, first, steps, flags_of(rules))
     return out.view(steps, *shape).permute(back), None if state is None else last.view(3, *shape).permute(back)
+
+
+def flags_of(rules: Rules) -> list[int]:
+    return [*map(int, rules._replace(surrogate=list(SURROGATES).index(rules.surrogate)))]  # type: ignore[arg-type]
 
 
 @torch.library.custom_op("neurodnn::neurons", mutates_args=(), device_types="cpu")
@@ -48,10 +57,7 @@ def _forward(x: Tensor, neurons: Tensor, state: Tensor, steps: int, flags: list[
 
     out, last = _outputs(x, neurons, state, steps, flags)
     arguments = _array(x), _array(neurons), np.array([*flags, 0]), _array(state), _array(out), _array(last)
-    if (parts := _parts(out.numel())) > 1:
-        kernels.forward_in_parallel(parts, arguments)
-    else:
-        kernels.forward(0, 1, *arguments)
+    _share(kernels.forward, kernels.forward_in_parallel, _parts(out.numel()), arguments)
     return out, last
 
 
@@ -70,10 +76,7 @@ def _backward(
     by_x, by_neurons, by_state = torch.empty_like(x), neurons.new_zeros(parts, *neurons.shape), torch.empty_like(state)
     given = _array(x), _array(neurons), np.array(flags), _array(state), steps
     arguments = *given, *map(_array, (by_out, by_last, by_x, by_neurons, by_state))
-    if parts > 1:
-        kernels.backward_in_parallel(parts, arguments)
-    else:
-        kernels.backward(0, 1, *arguments)
+    _share(kernels.backward, kernels.backward_in_parallel, parts, arguments)
     return by_x, by_neurons.sum(0), by_state
 
 
@@ -103,3 +106,14 @@ def _array(values: Tensor) -> Array:
 
 def _parts(values: int) -> int:
     return torch.get_num_threads() if values >= _PARALLEL_VALUES else 1
+
+
+def _share(alone: Callable[..., None], together: Callable[..., None], parts: int, arguments: tuple[Any, ...]) -> None:
+    if parts == 1 or not _threads.acquire(blocking=False):
+        return alone(0, 1, *arguments)
+    try:
+        return together(parts, arguments)
+    finally:
+        _threads.release()
+        if torch.get_num_threads() != parts:  # numba sets OpenMP's count when it first starts its threads.
+            torch.set_num_threads(parts)

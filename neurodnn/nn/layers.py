@@ -1,0 +1,152 @@
+"""Spiking neurons as torch modules over `[time, N, ...]`. They keep no state between calls."""
+
+import math
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from neurodnn.errors import NeuroDNNError
+from neurodnn.nn.checks import check_state, numbers, trains
+from neurodnn.nn.dynamics import SURROGATES, Neurons, Rules
+from neurodnn.nn.fused import run_neurons
+from neurodnn.nn.recurrent import run_recurrent
+
+Reset = Literal["zero", "subtract"]
+
+# Learning cannot take a value outside its range.
+_RANGES = {"decay": (0.0, 1.0), "current_decay": (0.0, 1.0), "threshold": (1e-9, math.inf)}
+
+
+class Neuron(nn.Module):
+    """What all the layers share. A decay is the share that is kept each step.
+
+        u = current_decay * u + x + recurrent(last spikes)
+        v = decay * v + u
+        spike where v > threshold, and then v = 0 or v = v - threshold
+
+    Decays and thresholds are numbers, or tensors that broadcast against one sample. `recurrent` is a module that maps
+    one step's spikes `[N, ...]` to currents, or the number of neurons, for all-to-all weights. `width` is the
+    surrogate's, in units of voltage.
+    """
+
+    decay: Tensor
+    current_decay: Tensor
+    threshold: Tensor
+    fires = True
+
+    def __init__(
+        self,
+        current_decay: Any,
+        decay: Any,
+        threshold: Any = 1.0,
+        *,
+        reset: Reset = "zero",
+        surrogate: str = "arctan",
+        width: float = 1.0,
+        learn_decay: bool = False,
+        learn_threshold: bool = False,
+        recurrent: nn.Module | int | None = None,
+    ) -> None:
+        super().__init__()
+        for name, choice, choices in (("reset", reset, ["zero", "subtract"]), ("surrogate", surrogate, [*SURROGATES])):
+            if choice not in choices:
+                raise NeuroDNNError(f"There is no {name} {choice!r}. Choose from {', '.join(choices)}.")
+        if type(recurrent) is int and recurrent > 0:
+            recurrent = nn.Linear(recurrent, recurrent, bias=False)
+        if not isinstance(recurrent, nn.Module | None):
+            raise NeuroDNNError(f"recurrent is {recurrent!r}. Give the number of neurons, or a module.")
+        if recurrent is not None and any(hasattr(module, "stream") for module in recurrent.modules()):
+            raise NeuroDNNError("recurrent sees one step at a time. Give it no spiking layers or delays.")
+        self.recurrent = recurrent
+        self.rules = Rules(self.fires, reset == "zero", surrogate)
+        self.width = float(numbers("width", width, *_RANGES["threshold"]))
+        # None stands for a decay that this kind of neuron lacks.
+        self._hold("current_decay", current_decay, 0.0, learn_decay)
+        self._hold("decay", decay, 1.0, learn_decay)
+        self._hold("threshold", threshold, 1.0, learn_threshold)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.run(trains(self, x), None)[0]
+
+    def stream(self, x: Tensor, state: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Go on from `state`, or from rest. A state stacks the current, the voltage and the last spikes."""
+        x = trains(self, x)
+        check_state(state, (3, *x.shape[1:]))
+        rest = x.new_zeros(3, *x.shape[1:], dtype=torch.promote_types(x.dtype, torch.float32))
+        out, last = self.run(x, rest if state is None else state.to(rest))
+        assert last is not None
+        return out, last
+
+    def voltages(self, x: Tensor) -> Tensor:
+        """The voltage that each step leaves, after any reset."""
+        state, found = None, []
+        for frame in trains(self, x).split(1):
+            state = self.stream(frame, state)[1]
+            found.append(state[1])
+        return torch.stack(found)
+
+    def neurons(self) -> Neurons:
+        """The values that the dynamics use."""
+        held = {name: getattr(self, name) for name in _RANGES}
+        for name, value in held.items():
+            if isinstance(value, nn.Parameter):
+                # The gradient passes the clamp, so that a value which has strayed can come back.
+                held[name] = value.detach().clamp(*_RANGES[name]) + (value - value.detach())
+        return Neurons(held["current_decay"], held["decay"], held["threshold"], width=self.width)
+
+    def run(self, x: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        for name in _RANGES:
+            shape, sample = getattr(self, name).shape, x.shape[2:]
+            if len(shape) > len(sample) or any(
+                a not in (1, b) for a, b in zip(shape[::-1], sample[::-1], strict=False)
+            ):
+                raise NeuroDNNError(
+                    f"{name} has shape {list(shape)}, but the input is {list(x.shape)}. Give [time, N, ...], and "
+                    "values that broadcast against one sample, such as [C, 1, 1] for images."
+                )
+        if self.recurrent is not None:
+            return run_recurrent(x, self.neurons(), self.rules, self.recurrent, state)
+        return run_neurons(x, self.neurons(), self.rules, state=state)
+
+    def extra_repr(self) -> str:
+        values = {name: getattr(self, name) for name in _RANGES if name not in self._non_persistent_buffers_set}
+        shown = [f"{name}={f'{v.item():g}' if v.numel() == 1 else list(v.shape)}" for name, v in values.items()]
+        return ", ".join(shown + [f"reset={'zero' if self.rules.to_zero else 'subtract'}"] * self.fires)
+
+    def _hold(self, name: str, given: Any, absent: float, learns: bool) -> None:
+        values = numbers(name, absent if given is None else given, *_RANGES[name])
+        if given is not None and (learns or isinstance(given, nn.Parameter)):
+            self.register_parameter(name, nn.Parameter(values))
+        else:
+            self.register_buffer(name, values, persistent=given is not None)
+
+
+class IF(Neuron):
+    """Integrate and fire, with no leak. `options` are those of `Neuron`."""
+
+    def __init__(self, threshold: Any = 1.0, **options: Any) -> None:
+        super().__init__(None, None, threshold, **options)
+
+
+class LIF(Neuron):
+    """Leaky integrate and fire: the voltage keeps `decay` of itself each step. `options` are those of `Neuron`."""
+
+    def __init__(self, decay: Any = 0.9, threshold: Any = 1.0, **options: Any) -> None:
+        super().__init__(None, decay, threshold, **options)
+
+
+class CubaLIF(Neuron):
+    """A LIF whose input passes through a current that keeps `current_decay` of itself: Loihi's own neuron."""
+
+    def __init__(self, decay: Any = 0.9, current_decay: Any = 0.5, threshold: Any = 1.0, **options: Any) -> None:
+        super().__init__(current_decay, decay, threshold, **options)
+
+
+class LI(Neuron):
+    """A leaky integrator, for read-outs. It never fires, and returns its voltage."""
+
+    fires = False
+
+    def __init__(self, decay: Any = 0.9, current_decay: Any = None, *, learn_decay: bool = False) -> None:
+        super().__init__(current_decay, decay, None, learn_decay=learn_decay)

@@ -1,0 +1,102 @@
+"""What lies between spiking layers: ordinary layers applied on every step, and delays."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from neurodnn.errors import NeuroDNNError
+from neurodnn.ir.validate import MAX_STEPS
+from neurodnn.nn.checks import check_state, numbers, trains
+from neurodnn.nn.layers import Neuron
+
+
+class OverTime(nn.Sequential):
+    """Applies torch layers to every step of `[time, N, ...]`, as one batch. Batch norm's statistics span the steps."""
+
+    def __init__(self, *layers: Any) -> None:
+        super().__init__(*layers)
+        if timed := [type(module).__name__ for module in self.modules() if isinstance(module, Timed)]:
+            raise NeuroDNNError(f"{timed[0]} runs over time itself. Put it after OverTime, and not inside.")
+
+    def forward(self, x: Tensor) -> Tensor:
+        frames: Tensor = super().forward(trains(self, x).flatten(0, 1))
+        return frames.unflatten(0, x.shape[:2])
+
+
+class Delay(nn.Module):
+    """Passes its input on `steps` steps later, and zeros until then. `steps` may broadcast against one sample."""
+
+    steps: Tensor
+
+    def __init__(self, steps: Any) -> None:
+        super().__init__()
+        self.register_buffer("steps", _whole("steps", steps))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.run(trains(self, x), None)[0]
+
+    def stream(self, x: Tensor, state: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The state is the frames that are still on their way."""
+        return self.run(trains(self, x), state)
+
+    def run(self, x: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
+        longest = int(self.steps.max())
+        line = _line(x, state, longest)
+        if self.steps.numel() == 1:
+            return line[: len(x)], line[len(x) :]
+        try:
+            late = self.steps.expand(x.shape[2:])
+        except RuntimeError as error:
+            raise NeuroDNNError(
+                f"The delays have shape {list(self.steps.shape)}, but the input is {list(x.shape)}. Give delays that "
+                "broadcast against one sample."
+            ) from error
+        now = torch.arange(longest, len(line), device=x.device).view(-1, *[1] * (x.ndim - 1))
+        return line.gather(0, (now - late).expand(x.shape)), line[len(x) :]
+
+
+class DelayedLinear(nn.Linear):
+    """A linear layer over `[time, N, ..., in]` whose synapses each have a delay: `delays` broadcasts to `[out, in]`."""
+
+    delays: Tensor
+
+    def __init__(self, in_features: int, out_features: int, delays: Any, bias: bool = True) -> None:
+        super().__init__(in_features, out_features, bias)
+        try:
+            self.register_buffer("delays", _whole("delays", delays).expand_as(self.weight).clone())
+        except RuntimeError as error:
+            raise NeuroDNNError(f"The delays do not fit the weights. Give {list(self.weight.shape)}.") from error
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.run(trains(self, x), None)[0]
+
+    def stream(self, x: Tensor, state: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The state is the frames that are still on their way."""
+        return self.run(trains(self, x), state)
+
+    def run(self, x: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
+        delays = self.delays.unique().tolist()
+        line = _line(x, state, delays[-1])
+        return self.weigh({delay: line[delays[-1] - delay :][: len(x)] for delay in delays}), line[len(x) :]
+
+    def weigh(self, delayed: dict[int, Tensor]) -> Tensor:
+        """The output, given the input as it arrives after each delay."""
+        first, *rest = (functional.linear(x, self.weight * (self.delays == delay)) for delay, x in delayed.items())
+        return sum(rest, first if self.bias is None else first + self.bias)
+
+
+Timed = Neuron | Delay | DelayedLinear
+
+
+def _whole(name: str, given: Any) -> Tensor:
+    steps = numbers(name, given, 0, MAX_STEPS)
+    if steps.frac().any():
+        raise NeuroDNNError(f"{name} has fractions. Give whole numbers of steps.")
+    return steps.long()
+
+
+def _line(x: Tensor, state: Tensor | None, length: int) -> Tensor:
+    check_state(state, (length, *x.shape[1:]))
+    return torch.cat([x.new_zeros(length, *x.shape[1:]) if state is None else state, x])
