@@ -12,8 +12,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from neurodnn.hardware.target import Target, target_of
-from neurodnn.hardware.tiles import Clocked, Listed, Shared, Tiling
-from neurodnn.ir.linear import Array, Conv, Grid, grid
+from neurodnn.hardware.tiles import Clocked, Listed, Pooled, Shared, Tiling
+from neurodnn.ir.linear import Array, Conv, Dense, Grid, grid
 from neurodnn.ir.network import CLOCK, INPUT, Network, Population, Projection
 
 # What a core can run out of, cheapest to count first. A target gives each one's limit as `core_NAME`.
@@ -88,12 +88,15 @@ def on_chip(network: Network, projection: Projection, target: Target) -> bool:
 
 
 def _store(projection: Projection, grids: dict[str, Grid]) -> Shared | Listed:
-    synapses, own = projection.synapses, grids[projection.target]
+    synapses, own, sent = projection.synapses, grids[projection.target], grids.get(projection.source)
     if projection.source == CLOCK:
         return Clocked(synapses, own)
-    if isinstance(synapses, Conv) and synapses.target == own:
-        sent = grids.get(projection.source, synapses.source)
-        return Shared(synapses) if sent == synapses.source else Listed(synapses, own)
+    if isinstance(synapses, Conv) and synapses.target == own and sent in (None, synapses.source):
+        return Shared(synapses)
+    if isinstance(synapses, Dense) and sent:
+        by_channel = synapses.weight.reshape(synapses.shape[0], sent[0], -1)
+        if (by_channel == by_channel[:, :, :1]).all():
+            return Pooled(Dense(by_channel[:, :, 0]), own)
     return Listed(synapses, own)
 
 

@@ -124,6 +124,14 @@ class Clocked(Listed):
         return np.full(tiling.shape, self._lines)
 
 
+class Pooled(Listed):
+    """A dense layer over a global average. The pixels of a source channel share its weights, and its input axon."""
+
+    def output_axons(self, source: Tiling, tiling: Tiling) -> Array:
+        readers = np.bincount(self._links(tiling)[1], minlength=source.grid[0])
+        return _outer(source.sums(readers, 0), np.bincount(source.blocks(1)), np.bincount(source.blocks(2)))
+
+
 def _groups(tiling: Tiling, groups: int) -> tuple[Array, Array]:
     """The first and the last of a convolution's groups that each box's channels belong to."""
     channels, firsts = tiling.grid[0], np.arange(0, tiling.grid[0], tiling.box[0])

@@ -1,8 +1,10 @@
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from networks import wild_network
 from torch import nn
 from typer.testing import CliRunner
 
@@ -63,6 +65,32 @@ def test_a_network_shows_its_timing_sparsity_and_ledger():
     assert figures["spiking"] == network.ledger["stages"]["spiking"]
     assert figures["populations"][0]["sparsity"] >= 0.5
     assert "saturation" in inspect("net.snn").stdout
+
+
+@pytest.mark.parametrize(
+    ("limit", "status", "text"),
+    [
+        ("core_neurons = 3", 0, "An estimate"),
+        ("core_input_axons = 5", 1, "input axons on one core"),
+        ("core_neurons = 1\ncores_per_chip = 4\nmax_chips = 2", 1, "needs 3 chips"),
+    ],
+)
+def test_a_network_that_cannot_be_mapped_has_status_1(limit, status, text):
+    Path("chip.toml").write_text(f'base = "loihi1"\n{limit}')
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2))
+    nd.convert(model, np.random.default_rng(0).random((64, 4)), steps=16, target="chip.toml").save("net.snn")
+    result, figures = inspect("net.snn"), json.loads(inspect("net.snn", "--json").stdout)
+    assert (result.exit_code, figures["fits"]) == (status, not status)
+    assert text in result.stdout
+    assert figures["cores"] == sum(row["cores"] for row in figures["placements"])
+
+
+def test_a_network_outside_its_targets_integers_has_status_1():
+    wild_network(3).save("net.snn")
+    result = inspect("net.snn")
+    assert result.exit_code == 1
+    assert "does not fit loihi2" in result.stdout
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,58 @@
+"""Seconds to lower ResNet-18 at 224x224 and map it onto each Loihi's cores.
+
+The weights are random, which changes no count but that of the zeros. Converting it first takes most of the run.
+"""
+
+import time
+import warnings
+from dataclasses import replace
+
+import torch
+from torch import nn
+
+import neurodnn as nd
+from neurodnn.report.fit import estimate
+
+
+def convolution(inputs: int, outputs: int, size: int, stride: int) -> nn.Module:
+    conv = nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False)
+    return nn.Sequential(conv, nn.BatchNorm2d(outputs, momentum=None))
+
+
+class Block(nn.Module):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        stride = outputs // inputs
+        self.main = nn.Sequential(
+            convolution(inputs, outputs, 3, stride), nn.ReLU(), convolution(outputs, outputs, 3, 1)
+        )
+        self.skip = convolution(inputs, outputs, 1, stride) if stride > 1 else nn.Identity()
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return torch.relu(self.main(x) + self.skip(x))
+
+
+def resnet18() -> nn.Module:
+    widths = [64, 64, 64, 128, 128, 256, 256, 512, 512]
+    stem = convolution(3, 64, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)
+    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, 1000)
+    return nn.Sequential(*stem, *map(Block, widths, widths[1:]), *head)
+
+
+def main() -> None:
+    torch.manual_seed(0)
+    model, x = resnet18(), torch.rand(3, 3, 224, 224) * torch.rand(3, 3, 1, 1)
+    with torch.no_grad():
+        model(x)  # Batch norm takes its statistics, which keeps every layer alive.
+    with warnings.catch_warnings(action="ignore"):
+        network = nd.convert(model.eval(), x, steps=16)
+    print(network)
+    # The two have the same integer ranges, so one conversion serves both.
+    for target in ("loihi2", "loihi1"):
+        retargeted, start = replace(network, target=target), time.perf_counter()
+        fit = estimate(retargeted)
+        print(f"{target}: {time.perf_counter() - start:.1f} s, {fit.figures()}", *fit.obstacles, sep="\n  ", flush=True)
+
+
+if __name__ == "__main__":
+    main()
