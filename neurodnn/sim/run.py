@@ -6,7 +6,7 @@ from neurodnn.ir.network import Network
 from neurodnn.sim import reference
 from neurodnn.sim.activity import Activity
 
-BACKENDS = ("auto", "cpu", "reference")
+BACKENDS = ("auto", "cpu", "reference", "cuda")
 
 _REFERENCE_NEURONS = 1 << 20
 
@@ -15,6 +15,10 @@ def run(network: Network, x: Array, backend: str = "auto", record: bool = False,
     """Simulate float32 `[N, ...]` inputs."""
     if backend not in BACKENDS:
         raise NeuroDNNError(f"There is no back end {backend!r}. Choose from {', '.join(BACKENDS)}.")
+    if backend == "cuda":  # never chosen by "auto" while its kernels are unmeasured
+        from neurodnn.sim.cuda import backend as cuda  # torch is slow to import
+
+        return cuda.run(network, x, record)
     codes = network.encoder.encode(x)
     if backend == "reference":
         size = max(1, _REFERENCE_NEURONS // sum(population.size for population in network.populations))

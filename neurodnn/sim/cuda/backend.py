@@ -1,0 +1,112 @@
+"""The `cuda` back end: blocks of samples, each through the whole network, one population after another."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from threading import Lock
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from neurodnn.errors import NeuroDNNError
+from neurodnn.ir.linear import Array
+from neurodnn.ir.network import INPUT, Network
+from neurodnn.sim.activity import Activity
+from neurodnn.sim.cuda.device import kernel_device
+
+BLOCK_BYTES = 1 << 31
+# Blocks below this size are over sooner than Python can launch their kernels, so their launches are replayed.
+GRAPH_BYTES = 1 << 27
+_GRAPHS_KEPT = 4
+
+# All the totals and then the read-out's voltages, so that one copy fetches both; and the trains, when recorded.
+_Results = tuple[Tensor, dict[str, Tensor]]
+
+# Networks cannot change, so their weights are sent once and live as long as they do.
+_programs: WeakKeyDictionary[Network, dict[tuple[torch.device, bool], "_Program"]] = WeakKeyDictionary()
+# A replay reuses its memory, so a run has the device to itself until its results are read.
+_running = Lock()
+
+
+def run(network: Network, x: Array, record: bool) -> Activity:
+    """Simulate float32 `[N, ...]` inputs, always step by step."""
+    device, still = kernel_device(), network.encoder.encode(x[:1]).ndim == 2
+    try:
+        with _running, torch.inference_mode():
+            programs = _programs.setdefault(network, {})
+            if (device, still) not in programs:
+                programs[device, still] = _Program(network, still, device)
+            return Activity.join(_blocks(network, programs[device, still], x, record))
+    except torch.OutOfMemoryError as error:
+        raise NeuroDNNError("The GPU has too little free memory. Free some, or use the `cpu` back end.") from error
+
+
+def _blocks(network: Network, program: "_Program", x: Array, record: bool) -> Iterator[Activity]:
+    """The host encodes each block while the device runs the one before."""
+    count = -(-len(x) // max(1, BLOCK_BYTES // program.sample_bytes))
+    pending: list[_Results] = []
+    for codes in map(network.encoder.encode, np.array_split(x, count)):
+        if pending:
+            yield program.fetch(pending.pop())
+        pending.append(program.start(torch.from_numpy(np.ascontiguousarray(codes)), record))
+    yield program.fetch(pending.pop())
+
+
+class _Program:
+    def __init__(self, network: Network, still: bool, device: torch.device) -> None:
+        from neurodnn.sim.cuda.stage import Stage  # needs Triton, which `kernel_device` has found by now
+
+        self._device, self._outputs = device, network.readout.scale.size
+        self._stages = [Stage(network, population, still, device) for population in network.populations]
+        self._totals, self._neurons = dict[str, slice](), 0
+        for population in network.populations:
+            self._totals[population.name] = slice(self._neurons, self._neurons + population.size)
+            self._neurons += population.size
+        codes = 2 * network.encoder.size * (1 if still else network.encoder.duration)
+        self.sample_bytes = codes + sum(stage.sample_bytes for stage in self._stages)
+        self._graphs: dict[int, Callable[[Tensor], _Results] | None] = {}
+
+    def start(self, codes: Tensor, record: bool) -> _Results:
+        """A small batch size runs plainly at first, which compiles its kernels, and as a graph when it comes again."""
+        samples = len(codes)
+        if record or samples * self.sample_bytes > GRAPH_BYTES or self._device.type != "cuda":
+            return self._launch(codes.to(self._device), record)
+        if samples not in self._graphs:
+            self._graphs = dict(list(self._graphs.items())[1 - _GRAPHS_KEPT :]) | {samples: None}
+            return self._launch(codes.to(self._device), record)
+        replay = self._graphs[samples] or _captured(partial(self._launch, record=False), codes.to(self._device))
+        self._graphs[samples] = replay
+        return replay(codes)
+
+    def fetch(self, results: _Results) -> Activity:
+        numbers = results[0].cpu().numpy()
+        trains = {
+            stage.name: stage.layout.unpack(results[1][stage.name].cpu().numpy().view(bool)).swapaxes(0, 1)
+            for stage in self._stages
+            if results[1]
+        }
+        # The copy lets go of the totals, which would otherwise stay for every block.
+        voltage = numbers[self._neurons :].reshape(-1, self._outputs).copy()
+        return Activity(voltage, {name: numbers[place] for name, place in self._totals.items()}, trains)
+
+    def _launch(self, codes: Tensor, record: bool) -> _Results:
+        numbers = codes.new_zeros(self._neurons + len(codes) * self._outputs, dtype=torch.int32)
+        trains, voltage = {INPUT: codes}, numbers[self._neurons :].view(len(codes), -1)
+        for stage in self._stages:
+            stage(trains, numbers[self._totals[stage.name]], voltage)
+        return numbers, trains if record else {}
+
+
+def _captured(launch: Callable[[Tensor], _Results], slot: Tensor) -> Callable[[Tensor], _Results]:
+    """`launch` as a CUDA graph, which reads its input from `slot`."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        results = launch(slot)
+
+    def replay(codes: Tensor) -> _Results:
+        slot.copy_(codes)
+        graph.replay()
+        return results
+
+    return replay

@@ -1,0 +1,111 @@
+"""One population on the device: its weights and parameters, and the launches that run it."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from neurodnn.ir.algebra import is_diagonal
+from neurodnn.ir.linear import Array
+from neurodnn.ir.network import CLOCK, Network, Population
+from neurodnn.sim.cuda.feeds import MATRIX, SUMS, Feed, Tile, layout_of, plan
+from neurodnn.sim.cuda.kernels import Neurons, deliver_ahead, run_population
+from neurodnn.sim.reference import deliver
+
+# Fewer programs than this leave most of a GPU idle, so the steps' products are spread over it first.
+FEW_PROGRAMS = 128
+# That is worth its memory for so many steps at most, which is also a grid's greatest height.
+_STEPS_AHEAD = 256
+
+
+class _Link(NamedTuple):
+    source: str
+    feed: Feed
+    tile: Tile
+    arrays: tuple[Tensor, ...]
+    # The clock's spikes, which every sample shares.
+    ticks: Tensor | None
+
+
+class Stage:
+    def __init__(self, network: Network, population: Population, still: bool, device: torch.device) -> None:
+        def upload(values: Array) -> Tensor:
+            return torch.from_numpy(np.array(values, order="C")).to(device)
+
+        self.name, self.layout, self._threshold = population.name, layout_of(population.shape), population.threshold
+        self._tile, self._links = Tile.of(self.layout), list[_Link]()
+        # The steps of one launch. Recurrent spikes must be in memory, from an earlier launch, before they arrive.
+        self._span = population.duration
+        subtract = population.each(population.subtract)
+        for projection in network.incoming(population):
+            recurrent, sending = projection.source == self.name, network.sending(projection)
+            if recurrent and projection.delay == 1 and is_diagonal(projection.synapses):
+                subtract = subtract - deliver(projection, np.ones((1, population.size)))[0]
+            elif sending and projection.synapses.weight.any():
+                feed, tile, arrays = plan(network, projection, still)
+                ticks = (
+                    upload(np.array([*map(network.ticks, sending)], np.int8)) if projection.source == CLOCK else None
+                )
+                self._links.append(_Link(projection.source, feed, tile, tuple(map(upload, arrays)), ticks))
+                self._span = min(self._span, projection.delay) if recurrent else self._span
+        if any(link.tile != self._tile for link in self._links):
+            self._span = min(self._span, _STEPS_AHEAD)
+        each = *map(population.each, (population.initial, population.bias, population.drive)), subtract
+        axes, parameters = zip(*map(self._compact, each), strict=True)
+        self._parameters = tuple(map(upload, parameters))
+        self._neurons = Neurons(
+            int(population.shape[0]),
+            int(population.duration),
+            int(population.firing.start - population.start),
+            int(population.firing.stop - population.start),
+            (int(population.current_decay), int(population.voltage_decay)),
+            int(network.voltage_limit),
+            axes,
+            bool(self._span < population.duration),
+            self.name == network.readout.population,
+        )
+        words = 4 + sum(link.feed.stop - link.feed.first for link in self._links if link.tile != self._tile)
+        self.sample_bytes = (len(population.firing) + 4 * words) * self.layout.pixels * self.layout.channels
+
+    def __call__(self, trains: dict[str, Tensor], totals: Tensor, voltage: Tensor) -> None:
+        """Add this population's train to `trains`, and its spikes to `totals`. The read-out fills in `voltage`."""
+        samples, tile, neurons = len(voltage), self._tile, self._neurons
+        shape = tile.pixels, tile.channels
+        # An empty tensor has no address to give a kernel.
+        train = totals.new_empty((samples, max(1, neurons.closes - neurons.opens), *shape), dtype=torch.int8)
+        trains[self.name] = train[:, : neurons.closes - neurons.opens]
+        state = totals.new_empty(samples, 3, *shape) if neurons.resumes else totals
+        feeds, sources, ahead = [], [], []
+        for link in self._links:
+            feed, operands = link.feed, (trains[link.source] if link.ticks is None else link.ticks, *link.arrays)
+            if self._goes_ahead(link, samples):
+                early = feed._replace(stop=feed.first + 1) if feed.steady else feed
+                sums = totals.new_empty(samples, early.stop - early.first, *shape)
+                ahead.append((operands, sums, early, link.tile))
+                feed, operands = Feed(SUMS, feed.first, feed.stop, feed.first, *sums.stride()[:2], feed.steady), (sums,)
+            feeds.append(feed)
+            sources.append(operands)
+        for begin in range(0, neurons.duration, self._span):
+            end = min(begin + self._span, neurons.duration)
+            for operands, sums, feed, own in ahead:
+                if steps := range(max(begin, feed.first), min(end, feed.stop)):
+                    launch = deliver_ahead[own.programs(samples), len(steps)]
+                    launch(operands, sums, samples, steps.start, feed, own, **own.options)
+            run_population[(tile.programs(samples),)](
+                tuple(sources), self._parameters, train, state, totals, voltage, int(self._threshold), samples,
+                begin, end, tuple(feeds), neurons, tile, **tile.options,
+            )  # fmt: skip
+
+    def _goes_ahead(self, link: _Link, samples: int) -> bool:
+        """Whether a launch of its own works out the feed's sums. It must, if its product has another tile."""
+        feed, idle = link.feed, self._tile.programs(samples) < FEW_PROGRAMS
+        spreads = feed.kind == MATRIX and not feed.steady and 1 < feed.stop - feed.first <= _STEPS_AHEAD
+        return link.tile != self._tile or (idle and spreads and link.source != self.name)
+
+    def _compact(self, each: Array) -> tuple[int, Array]:
+        """One value, one a channel or one a neuron, whichever is fewest, since they are held in registers."""
+        packed = self.layout.pack(each.astype(np.int32))
+        if not np.ptp(each):
+            return 0, packed[0, :1]
+        return (1, packed[0]) if (packed == packed[0]).all() else (2, packed)

@@ -1,0 +1,172 @@
+import re
+import subprocess
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from gpus import compiled, patched, runner
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from networks import inputs, recurrent_network, staged_network, wild_network
+
+import neurodnn as nd
+from neurodnn.hardware.lower import lower
+from neurodnn.ir.coding import Encoder, Readout
+from neurodnn.ir.linear import Conv, Dense, diagonal
+from neurodnn.ir.network import INPUT, Network, Population, Projection
+from neurodnn.sim.run import run
+
+PLACES = pytest.mark.parametrize("place", ["interpreter", "gpu"])
+SEEDS = st.integers(0, 2**32)
+# Makes a few samples take the path of many.
+FUSED = ("neurodnn.sim.cuda.stage.FEW_PROGRAMS", 0)
+PATHS = st.sampled_from([[], [FUSED]])
+
+
+def assert_agrees(place, network, x, changes=(), record=True):
+    got = runner(place)(patched, changes, run, network, x, "cuda", record)
+    wanted = run(network, x, "reference", record)
+    np.testing.assert_equal(got._asdict(), wanted._asdict())
+    return wanted
+
+
+def assemble(encoder, populations, projections, **extras):
+    last = populations[-1]
+    readout = Readout(last.name, last.shape, np.ones(last.size), np.zeros(last.size))
+    return Network(encoder, tuple(populations), tuple(projections), readout, 4, 8, **extras)
+
+
+def residual_network(channels):
+    """As conversion makes them: a streaming block with a skip and a read-out, in Loihi's even weights."""
+    rng, shape = np.random.default_rng(0), (channels, 4, 4)
+
+    def weights(*extents):
+        return 2 * rng.integers(-127, 128, extents)
+
+    theta = rng.integers(150, 255, channels)
+    stem = Population("stem", shape, 1, 4, 0, -40 * theta, 1, 4095, drive=theta // 9, subtract=theta)
+    populations = stem, replace(stem, name="block", start=2), Population("out", (10,), 3, 4, window=(7, 7))
+    projections = [
+        Projection(INPUT, "stem", Conv(weights(channels, 3, 3, 3), (3, 4, 4), shape, padding=(1, 1)), -7),
+        Projection("stem", "block", Conv(weights(channels, channels, 3, 3), shape, shape, padding=(1, 1))),
+        Projection("stem", "block", diagonal(weights(channels), shape)),
+        Projection("block", "out", Dense(weights(10, channels * 16))),
+    ]
+    return assemble(Encoder((3, 4, 4), [0], [1], [255], 1020, 4), populations, projections)
+
+
+@PLACES
+@settings(max_examples=20)
+@given(SEEDS, st.integers(1, 5), PATHS, st.booleans())
+def test_cuda_gives_the_reference_spikes_for_any_neurons_and_input(place, seed, count, path, changing):
+    network = wild_network(seed)
+    frames = network.encoder.duration if changing else 1
+    x = inputs(network, count * frames, seed).reshape(count, frames, *network.encoder.shape)
+    assert_agrees(place, network, 5 * x - 2, path)
+
+
+@PLACES
+@settings(max_examples=8)
+@given(SEEDS, st.sampled_from([40, 4094]), st.integers(0, 9), PATHS)
+def test_cuda_gives_the_reference_spikes_for_staged_networks(place, seed, largest, exponent, path):
+    network = staged_network(seed, largest, exponent)
+    assert_agrees(place, network, inputs(network, 2, seed), path)
+
+
+@PLACES
+@settings(max_examples=4)
+@given(SEEDS, PATHS)
+def test_cuda_gives_the_reference_spikes_for_recurrence_and_spike_trains(place, seed, path):
+    network = recurrent_network(seed)
+    assert_agrees(place, network, inputs(network, 3, seed).swapaxes(0, 1), path)
+
+
+@PLACES
+@pytest.mark.parametrize("channels", [16, 64, 96])
+def test_every_tile_gives_the_reference_spikes(place, channels):
+    network = residual_network(channels)
+    wanted = assert_agrees(place, network, inputs(network, 9), [FUSED])
+    assert 0.05 < wanted.trains["block"].mean() < 0.95
+
+
+@PLACES
+def test_clocks_and_self_connections_give_the_reference_spikes(place):
+    network = lower(replace(residual_network(8), period=16))
+    assert network.clock
+    assert assert_agrees(place, network, inputs(network, 2)).totals["block"].any()
+
+
+@PLACES
+@pytest.mark.parametrize("largest", [127, 128, 255, 4095])
+def test_the_widest_weights_and_inputs_stay_exact(place, largest):
+    rng = np.random.default_rng(largest)
+    first, second = rng.integers(-largest, largest + 1, (2, 16, 16))
+    first[0], second[0], first[1], second[1] = largest, largest, -largest, -largest
+    populations = Population("hidden", (16,), 1, 3, current_decay=7), Population("out", (16,), 2, 3, window=(5, 5))
+    projections = Projection(INPUT, "hidden", Dense(first), -9), Projection("hidden", "out", Dense(second), 3)
+    network = assemble(Encoder((16,), [0], [1], [32767], 32767, 3), populations, projections, voltage_bits=30)
+    assert_agrees(place, network, np.float32([[1] * 16, [-1] * 16, *rng.uniform(-1, 1, (6, 16))]))
+
+
+@PLACES
+def test_many_samples_go_through_in_blocks(place):
+    network = residual_network(8)
+    assert_agrees(place, network, inputs(network, 5), [("neurodnn.sim.cuda.backend.BLOCK_BYTES", 25_000)])
+
+
+def test_graph_replays_follow_their_input_and_leave_earlier_results_alone():
+    runner("gpu")
+    network = residual_network(32)
+    batches = [inputs(network, count, seed) for count in (1, 2, 3, 4, 5, 1) for seed in range(4)]
+    for x, got in zip(batches, [run(network, x, "cuda") for x in batches], strict=True):
+        np.testing.assert_equal(got._asdict(), run(network, x, "reference")._asdict())
+
+
+@pytest.mark.parametrize(("channels", "path"), [(16, [FUSED]), (64, [FUSED]), (32, [])])
+def test_kernels_compile_for_an_h100_with_int8_tensor_cores_and_no_spills(channels, path):
+    network = residual_network(channels)
+    kernels = runner("compiler")(patched, path, compiled, run, network, inputs(network, 2), "cuda")
+    assert sum(bool(re.search(r"wgmma\.mma_async\S*\.s32\.s8\.s8", kernel.ptx)) for kernel in kernels) == 3
+    assert not any(kernel.spilled_bytes for kernel in kernels)
+
+
+def test_irregular_and_recurrent_kernels_compile_for_an_h100():
+    for network in (lower(replace(residual_network(8), period=16)), recurrent_network(0)):
+        kernels = runner("compiler")(compiled, run, network, network.encoder.synthesise(2, 0), "cuda")
+        assert {kernel.name for kernel in kernels} == {"run_population", "deliver_ahead"}
+
+
+@pytest.mark.parametrize(
+    ("available", "capability", "remedy"), [(False, None, "CUDA build of torch"), (True, (7, 5), "Ampere GPU or later")]
+)
+def test_an_unfit_machine_is_told_why(monkeypatch, available, capability, remedy):
+    runner("compiler")
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: available)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "Tesla T4")
+    network = staged_network(0)
+    with pytest.raises(nd.NeuroDNNError, match=remedy):
+        nd.simulate(network, inputs(network, 1), backend="cuda")
+
+
+def test_without_triton_only_the_cuda_back_end_is_lost(tmp_path):
+    staged_network(0).save(tmp_path / "net.snn")
+    script = """
+import sys
+sys.modules["triton"] = None
+import neurodnn as nd
+net = nd.load("net.snn")
+x = net.encoder.synthesise(2, 0)
+nd.simulate(net, x)
+assert "torch" not in sys.modules
+import neurodnn.nn
+try:
+    nd.simulate(net, x, backend="cuda")
+except nd.NeuroDNNError as error:
+    print(error)
+"""
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
+    assert "neurodnn[cuda]" in done.stdout, done.stderr
