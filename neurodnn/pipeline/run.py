@@ -1,4 +1,4 @@
-"""`neurodnn run`: train, convert, simulate and export, all from one recipe."""
+"""`neurodnn run`: train, convert, simulate, export and report, all from one recipe."""
 
 from pathlib import Path
 from typing import Any
@@ -7,11 +7,11 @@ from neurodnn.converters.convert import convert
 from neurodnn.converters.export import export
 from neurodnn.files import claim_folder
 from neurodnn.pipeline.recipe import Recipe
-from neurodnn.pipeline.simulate import simulate
+from neurodnn.pipeline.report import report
 from neurodnn.pipeline.train import train_recipe
 from neurodnn.training.samples import validation_cut
 
-NETWORK, LAVA = "network.snn", "lava"
+NETWORK, LAVA, REPORT = "network.snn", "lava", "report.html"
 
 
 def run_recipe(recipe: Recipe, folder: Path) -> dict[str, Any] | None:
@@ -19,11 +19,12 @@ def run_recipe(recipe: Recipe, folder: Path) -> dict[str, Any] | None:
     trained = train_recipe(recipe, folder)
     if not trained.leader:
         return None
-    claim_folder(folder, (NETWORK, LAVA))
+    claim_folder(folder, (NETWORK, LAVA, REPORT))
     learn, validation = validation_cut(trained.data, recipe.train)
     network = convert(trained.model, learn, **recipe.convert.model_dump())
     network.save(folder / NETWORK)
-    result = simulate(network, trained.data.test or validation or learn)
     export(network, folder / LAVA)
     floats = {key: value for key, value in trained.figures.items() if key.startswith("float_")}
-    return floats | result.figures() | {"network": str(folder / NETWORK), "export": str(folder / LAVA)}
+    held_out = trained.data.test or validation or learn
+    figures = report(network, held_out, folder / REPORT, Path(recipe.data).name, floats.get("float_accuracy"))
+    return floats | figures | {"network": str(folder / NETWORK), "export": str(folder / LAVA)}

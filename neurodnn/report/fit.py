@@ -20,7 +20,7 @@ class Fit:
     @property
     def caveat(self) -> str | None:
         if self.partition is None:
-            return self.lowered and f"{self.lowered.target} has no core limits."
+            return f"{self.lowered.target} has no core limits." if self.lowered else None
         known = self.partition.placements[0].limits
         unknown = " or ".join(resource.replace("_", " ") for resource in RESOURCES if resource not in known)
         return "An estimate, not a compiler's result." + (f" No limit is known for {unknown}." if unknown else "")

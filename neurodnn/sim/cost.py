@@ -15,8 +15,6 @@ from neurodnn.ir.network import CLOCK, INPUT, Network, Projection
 class Wiring:
     # By population, and for an input of spikes: the model's own non-zero synapses that leave each neuron.
     fan_out: dict[str, Array]
-    # By population: the synapses through which each neuron subtracts after a spike.
-    feedback: dict[str, Array]
     # Multiplications of graded input by non-zero weights, for one sample.
     input_multiplies: int
     # The share of the model's own weights that are zero. A convolution's shared weight counts once.
@@ -25,9 +23,6 @@ class Wiring:
     def synops(self, totals: dict[str, Array]) -> int:
         return sum(int(fan_out @ totals[name]) for name, fan_out in self.fan_out.items())
 
-    def feedback_operations(self, totals: dict[str, Array]) -> int:
-        return sum(int(subtracts @ totals[name]) for name, subtracts in self.feedback.items())
-
 
 _known: WeakKeyDictionary[Network, Wiring] = WeakKeyDictionary()
 
@@ -35,20 +30,17 @@ _known: WeakKeyDictionary[Network, Wiring] = WeakKeyDictionary()
 def wiring(network: Network) -> Wiring:
     if network not in _known:
         fan_out: dict[str, Array] = {}
-        feedback = {p.name: p.each(p.subtract != 0) for p in network.populations if p.subtract.any()}
         multiplies = live = possible = 0
         for projection in network.projections:
             source, leaving = projection.source, projection.synapses.fan_out()
-            if is_feedback(network, projection):
-                feedback[source] = feedback.get(source, 0) + leaving
-            elif source != CLOCK:
+            if source != CLOCK and not is_feedback(network, projection):
                 weight = projection.synapses.weight
                 live, possible = live + int(np.count_nonzero(weight)), possible + weight.size
                 if source == INPUT and not network.encoder.spiking:
                     multiplies += int(leaving.sum()) * network.encoder.duration
                 else:
                     fan_out[source] = fan_out.get(source, 0) + leaving
-        _known[network] = Wiring(fan_out, feedback, multiplies, 1 - live / max(1, possible))
+        _known[network] = Wiring(fan_out, multiplies, 1 - live / max(1, possible))
     return _known[network]
 
 
@@ -76,9 +68,3 @@ def _only_adds(linear: Linear) -> bool:
     if not isinstance(linear, Conv) or not linear.groups == linear.source[0] == linear.target[0]:
         return False
     return not np.ptp(np.abs(linear.weight), axis=(1, 2, 3)).any()
-
-
-def clock_operations(lowered: Network) -> int:
-    """The clock's deliveries in one period."""
-    ticks = np.array([stop - first for first, stop in lowered.clock])
-    return sum(int(p.synapses.fan_out() @ ticks) for p in lowered.projections if p.source == CLOCK)

@@ -71,7 +71,7 @@ def test_a_network_shows_its_timing_sparsity_and_ledger():
     ("limit", "status", "text"),
     [
         ("core_neurons = 3", 0, "An estimate"),
-        ("core_input_axons = 5", 1, "input axons on one core"),
+        ("core_input_axons = 1", 1, "input axons on one core"),
         ("core_neurons = 1\ncores_per_chip = 4\nmax_chips = 2", 1, "needs 3 chips"),
     ],
 )

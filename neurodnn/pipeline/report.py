@@ -1,0 +1,103 @@
+"""`neurodnn report`: measure a network on data, and write the page."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from neurodnn.converters.evaluate import FloatGraph
+from neurodnn.converters.ledger import Fidelity
+from neurodnn.converters.recover import recover
+from neurodnn.converters.retime import retimed
+from neurodnn.data.labels import renumbered, score
+from neurodnn.data.sources import Stream, sample
+from neurodnn.data.split import Split, array_split, as_array
+from neurodnn.data.trains import source_for
+from neurodnn.errors import NeuroDNNError
+from neurodnn.files import PathLike
+from neurodnn.hardware.target import target_of
+from neurodnn.ir.graph import Graph
+from neurodnn.ir.network import CLOCK, Network, as_network
+from neurodnn.pipeline.simulate import simulate
+from neurodnn.progress import task, track
+from neurodnn.report import ledger
+from neurodnn.report.activity import rasters, rates
+from neurodnn.report.charts import Curve, Point
+from neurodnn.report.fit import estimate
+from neurodnn.report.neurobench import neurobench
+from neurodnn.report.page import check_replaceable, write_page
+from neurodnn.report.processes import processes
+from neurodnn.sim.cost import float_multiplies
+
+LADDER = (1, 2, 4, 8, 16, 32, 64)
+# Each part takes as many samples as these multiplications of the float model pay for, from a fewest to a most.
+CURVE, CALIBRATION, LAYERS = (2e10, 32, 2000), (2e9, 8, 256), (2e8, 1, 64)
+
+
+def report(
+    network: Network, data: Any, path: PathLike, title: str = "network", float_accuracy: float | None = None
+) -> dict[str, Any]:
+    """Write the page for `data`, which is as for `simulate`, and return the figures at its head.
+
+    `float_accuracy` is the float model's on the same data, for a caller who still has that model.
+    """
+    check_replaceable(path := Path(path))
+    source = source_for(as_network(network).encoder, data, "test")
+    target, result = target_of(network), simulate(network, source)
+    with task("Mapping onto cores"):
+        fit = estimate(network)
+    graph, few = recover(network), sample(source, _affordable(network, *LAYERS)).x
+    with task("Looking at the spikes"):
+        layers = rates(network, graph, few) if graph else []
+        raster, metrics = rasters(network, few[0]), neurobench(network, source)
+    write_page(
+        path,
+        title=title,
+        network=network,
+        target=target,
+        result=result,
+        float_accuracy=float_accuracy,
+        cost=fit.lowered and result.cost,
+        float_recorded=ledger.figure(network, "float_multiplies") is not None,
+        fit=fit,
+        stages=ledger.stages(network),
+        calibration_samples=ledger.figure(network, "samples"),
+        measured=ledger.layers(network),
+        curve=_curve(network, graph, source),
+        layers=layers,
+        layer_samples=len(few),
+        rasters=raster,
+        processes=processes(fit.lowered or network),
+        neurobench=metrics,
+    )
+    return result.figures() | fit.figures() | {"neurobench": metrics, "report": str(path)}
+
+
+def _affordable(network: Network, budget: float, fewest: int, most: int) -> int:
+    multiplies = float_multiplies(p.synapses for p in network.projections if p.source != CLOCK)
+    return int(np.clip(budget / max(1, multiplies), fewest, most))
+
+
+def _curve(network: Network, graph: Graph | None, source: Split | Stream) -> Curve | None:
+    """Only a rate code has other numbers of steps. Without labels, it is scored against its own ReLU network."""
+    if graph is None or network.encoder.time_axis is not None:
+        return None
+    x, y = sample(source, _affordable(network, *CURVE))
+    with torch.no_grad():
+        floats = FloatGraph(graph).outputs(x)
+    if y is not None:
+        y = renumbered(as_array(y), source.classes, network.classes, (*floats.shape, 1)[1])
+    probabilities = network.readout.activation == "sigmoid"
+    measure, reference = ("error", None) if y is None else next(iter(score(floats, y, probabilities).items()))
+    calibration = sample(source, _affordable(network, *CALIBRATION)).x
+    tried = sorted({network.steps, *(steps for steps in LADDER if steps <= max(16, 2 * network.steps))})
+    points = []
+    for steps in track(tried, "Trying other numbers of steps"):
+        # The target's ranges may not allow this many.
+        with suppress(NeuroDNNError):
+            result = simulate(retimed(network, steps, calibration), array_split(x))
+            scores = {} if y is None else score(result.output, y, probabilities)
+            points.append(Point(steps, result.synops, scores.get(measure, Fidelity.of(result.output, floats).error)))
+    return Curve(measure, len(x), points, reference)

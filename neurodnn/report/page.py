@@ -1,0 +1,58 @@
+"""The report as one HTML file, which has no script and fetches nothing."""
+
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from matplotlib.ticker import EngFormatter
+
+from neurodnn.errors import NeuroDNNError
+from neurodnn.files import replacing
+from neurodnn.report.activity import REACH
+from neurodnn.report.charts import chart
+
+# How every page begins, which tells an earlier report from a file that is not ours.
+OPENING = (
+    '<!DOCTYPE html>\n<html lang="en">\n<head>\n<meta charset="utf-8">\n<meta name="generator" content="NeuroDNN">'
+)
+
+
+def check_replaceable(path: Path) -> None:
+    """Refuse to write over anything but an earlier report or an empty file."""
+    if not path.exists():
+        return
+    try:
+        if path.is_file():
+            with path.open(encoding="utf-8", errors="replace") as file:
+                if file.read(len(OPENING)) in ("", OPENING):
+                    return
+    except OSError as error:
+        raise NeuroDNNError(f"Cannot read {path}: {error.strerror}. Choose another name.") from error
+    raise NeuroDNNError(f"{path} exists and is not a report. Choose another name, such as report.html.")
+
+
+def write_page(path: Path, **contents: Any) -> None:
+    """`contents` are the names that page.html uses. Every one is escaped."""
+    environment = Environment(
+        loader=PackageLoader(__package__, ""),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"percent": _percent, "short": _short, "whole": "{:,.0f}".format}
+    environment.globals |= {"chart": chart, "reach": REACH}
+    page = environment.get_template("page.html").render(contents)
+    with replacing(path) as scratch:
+        scratch.write_text(f"{OPENING}\n{page}\n", encoding="utf-8", errors="backslashreplace")
+
+
+def _percent(share: float | None, places: int = 1) -> str:
+    return "" if share is None else f"{share:.{places}%}"
+
+
+def _short(value: float | None, unit: str = "") -> str:
+    """Three digits, with a prefix such as k or M for a count or a unit."""
+    if value is None:
+        return ""
+    return EngFormatter(unit, useMathText=False)(float(f"{value:.3g}")) if unit or value >= 1 else f"{value:.3g}"
