@@ -5,9 +5,11 @@ from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any, Literal
 
+import torch
 from torch import nn
 
-from neurodnn.converters.capture.given import Given
+from neurodnn.converters.capture.given import Given, given
+from neurodnn.converters.direct.convert import convert_direct
 from neurodnn.converters.ledger import Fidelity, diagnosis, draw_up, float_scores, spiking_scores
 from neurodnn.converters.prepare import Prepared, prepare
 from neurodnn.converters.quantise.calibrate import SCHEDULES, Calibrator
@@ -20,6 +22,7 @@ from neurodnn.hardware.target import load_target
 from neurodnn.ir.linear import Array
 from neurodnn.ir.network import Network
 from neurodnn.ir.validate import MAX_STEPS
+from neurodnn.nn.form import is_spiking
 from neurodnn.progress import task
 
 # steps="auto" takes the fewest of these that keep MIN_AGREEMENT of the float model's answers within MAX_ERROR, or
@@ -43,7 +46,7 @@ def convert(
     calibration: Any,
     steps: int | Literal["auto"] = "auto",
     schedule: str = "staged",
-    target: str = "loihi2",
+    target: PathLike = "loihi2",
     tune: int = 0,
     mean: Any = None,
     std: Any = None,
@@ -52,6 +55,7 @@ def convert(
 
     `steps` is the largest spike count of an activation. `tune` is a number of steps of distillation from the float
     model. With `mean` and `std`, the network takes unstandardised input, and so does this function.
+    A model of `neurodnn.nn` layers keeps its own neurons and steps, and has no schedule.
     """
     if steps != "auto" and not _is_count(steps, 1, MAX_STEPS):
         raise NeuroDNNError(f'steps is {steps!r}. Give a whole number from 1 to {MAX_STEPS}, or "auto".')
@@ -61,18 +65,25 @@ def convert(
         raise NeuroDNNError(f"There is no schedule {schedule!r}. Choose from {', '.join(SCHEDULES)}.")
     chip = load_target(target)
     if isinstance(model, QuantisedModel):
-        trained = (model.schedule.steps, model.schedule.name, model.target.name)
+        trained = (model.schedule.steps, model.schedule.name, model.target)
         if (
-            (trained[0] if steps == "auto" else steps, schedule, target) != trained
+            (trained[0] if steps == "auto" else steps, schedule, chip) != trained
             or tune
             or mean is not None
             or std is not None
         ):
             raise NeuroDNNError(
-                f"This model was trained as a {trained[1]} network for {trained[2]} at steps={trained[0]}, and is "
-                "deployed exactly so. Leave out the other options, or convert the float model."
+                f"This model was trained as a {trained[1]} network for {trained[2].name} at steps={trained[0]}, and "
+                "is deployed exactly so. Give that target and leave out the other options, or convert the float model."
             )
         return _finished(model.network(), as_source(calibration, "train").classes, {"headroom": model.headroom()})
+    with torch.random.fork_rng(devices=[]):
+        model = given(model)
+    if is_spiking(model.module):
+        if tune:
+            raise NeuroDNNError("This model spikes already, and is only rounded. Leave out tune; `finetune` trains on.")
+        length = None if steps == "auto" else int(steps)
+        return _finished(*convert_direct(model.module, calibration, length, chip, mean, std))
     prepared = prepare(model, calibration, mean, std)
     with task("Measuring activations"):
         calibrator, floats = Calibrator(prepared.graph, prepared.x, schedule, chip), float_scores(prepared)

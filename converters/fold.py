@@ -70,7 +70,7 @@ def align_grids(graph: Graph) -> Graph:
             grids = [t.map.target for t in node.terms if isinstance(t.map, Conv) and uniform_factor(t.map) is None]
             kept = not grids or grid(node.shape) in grids or node.kind == "relay"
             shape = node.shape if kept else grids[0]
-            terms = tuple(replace(t, map=_aligned(t.map, shapes.get(t.source), shape)) for t in node.terms)
+            terms = tuple(replace(t, map=aligned(t.map, shapes.get(t.source), shape)) for t in node.terms)
             node = replace(node, shape=shape, terms=terms)
         shapes[node.name] = node.shape
         nodes.append(node)
@@ -171,7 +171,7 @@ def _pooling(pool: MaxPool, named: dict[str, Node]) -> list[Node]:
     return [relay, replace(pool, source=relay.name)]
 
 
-def _aligned(linear: Linear, source: Shape | None, target: Shape) -> Linear:
+def aligned(linear: Linear, source: Shape | None, target: Shape) -> Linear:
     """The input has no channels of its own to respect, and comes as `source=None`."""
     if not isinstance(linear, Conv):
         return linear

@@ -17,9 +17,10 @@ from neurodnn.data.layout import fitted, offered_shapes
 from neurodnn.data.sources import Stream, as_source, calibration_sample
 from neurodnn.data.split import array_split, as_array
 from neurodnn.errors import NeuroDNNError, UnsupportedModelError
-from neurodnn.ir.graph import Graph
+from neurodnn.ir.graph import Graph, Layer
 from neurodnn.ir.linear import Array, Shape
 from neurodnn.progress import task
+from neurodnn.sim.cost import float_multiplies
 
 MAX_SAMPLES = 1024
 # Fewer samples are used if one layer's values for all of them would exceed this.
@@ -37,6 +38,8 @@ class Prepared:
     y: Array | None
     classes: tuple[str, ...]
     fold_error: float
+    # What the float model multiplies for one sample. Folding an average pool would add to it.
+    multiplies: int
 
 
 def prepare(model: Any, calibration: Any, mean: Any = None, std: Any = None) -> Prepared:
@@ -47,13 +50,19 @@ def prepare(model: Any, calibration: Any, mean: Any = None, std: Any = None) -> 
         if isinstance(source, Stream):
             source = array_split(*calibration_sample(source, MAX_SAMPLES), source.classes)
         shape = taken_shape(runnable, offered_shapes(source))
-        mean = _by_channel("mean", known.mean if mean is None else mean, 0.0, shape)
-        std = _by_channel("std", known.std if std is None else std, 1.0, shape)
-        graph = fold(capture(runnable, shape, mean, std))
+        mean = by_channel("mean", known.mean if mean is None else mean, 0.0, shape)
+        std = by_channel("std", known.std if std is None else std, 1.0, shape)
+        captured = capture(runnable, shape, mean, std)
+        graph = fold(captured)
         count = max(1, MAX_VALUES // max(map(math.prod, graph.shapes.values())))
         x, y = calibration_sample(fitted(source, shape), min(count, MAX_SAMPLES))
         checked = x[:CHECKED_SAMPLES]
-        return Prepared(graph, x, y, source.classes, _check(runnable, graph, checked, (checked - mean) / std))
+        error = _check(runnable, graph, checked, (checked - mean) / std)
+        return Prepared(graph, x, y, source.classes, error, multiplies_of(captured))
+
+
+def multiplies_of(graph: Graph) -> int:
+    return float_multiplies(term.map for node in graph.nodes if isinstance(node, Layer) for term in node.terms)
 
 
 def taken_shape(model: Runnable, offered: list[Shape]) -> Shape:
@@ -76,7 +85,7 @@ def taken_shape(model: Runnable, offered: list[Shape]) -> Shape:
     ) from failure
 
 
-def _by_channel(name: str, numbers: Any, default: float, shape: Shape) -> Array:
+def by_channel(name: str, numbers: Any, default: float, shape: Shape) -> Array:
     """A mean or std that broadcasts against a sample, whose channels are its first axis or else its last."""
     values = as_array(default if numbers is None else numbers).astype(np.float64).ravel()
     if (

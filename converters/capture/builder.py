@@ -57,13 +57,13 @@ class Builder:
     def __init__(self, input_shape: Shape) -> None:
         self.nodes: dict[str, Node] = {}
         self.label = self.origin = ""
-        self._input_shape = input_shape
+        self.input_shape = input_shape
 
     def linear(self, terms: list[tuple[Value, Linear]], shape: Shape, bias: Any = 0.0) -> Value:
         """The sum of each map on its value, plus a bias that broadcasts to `shape`."""
         settled = tuple(Term(self.settled(value), linear) for value, linear in terms)
         flat = np.broadcast_to(np.asarray(bias, np.float64), shape).ravel()
-        return self._add(Layer(self._name("linear"), self.origin, node_shape(shape), settled, flat), shape)
+        return self._add(Layer(self.name("linear"), self.origin, node_shape(shape), settled, flat), shape)
 
     def mapped(self, matrices: list[tuple[Value, Sparse]], shape: Shape, bias: Any = 0.0) -> Value:
         """As `linear`, but with shared weights wherever a matrix has a convolution's pattern.
@@ -101,10 +101,10 @@ class Builder:
         if (own := self.ceiling(value.node)) is not None and own <= ceiling:
             return value
         if isinstance(node, Layer) and node.kind == "relu":
-            layer = replace(node, name=self._name(), ceiling=ceiling)
+            layer = replace(node, name=self.name(), ceiling=ceiling)
         else:
             terms = (Term(value.node, diagonal(1.0, grid(shape))),)
-            layer = Layer(self._name(), self.origin, shape, terms, np.zeros(value.size), "relu", ceiling)
+            layer = Layer(self.name(), self.origin, shape, terms, np.zeros(value.size), "relu", ceiling)
         return replace(value, node=self._add(layer, shape).node)
 
     def ceiling(self, name: str) -> float | None:
@@ -116,7 +116,7 @@ class Builder:
 
     def max_pool(self, value: Value, window: Conv, shape: Shape) -> Value:
         stored = node_shape(shape) if grid(node_shape(shape)) == window.target else window.target
-        return self._add(MaxPool(self._name(), self.origin, stored, self.settled(value), window), shape)
+        return self._add(MaxPool(self.name(), self.origin, stored, self.settled(value), window), shape)
 
     def stand_in(self, shape: Shape) -> Value:
         """Takes the place of a result that cannot be converted, so that later obstacles are found too."""
@@ -142,13 +142,13 @@ class Builder:
         return Sparse(factors.ravel(), index, index, (factors.size, factors.size))
 
     def _shape(self, name: str) -> Shape:
-        return self._input_shape if name == INPUT else self.nodes[name].shape
+        return self.input_shape if name == INPUT else self.nodes[name].shape
 
     def _add(self, node: Node, shape: Shape) -> Value:
         self.nodes[node.name] = node
         return Value(node.name, shape)
 
-    def _name(self, suffix: str = "") -> str:
+    def name(self, suffix: str = "") -> str:
         """Linear layers fold away, so they leave the plain label to the population."""
         stem = f"{self.label}:{suffix}" if suffix else self.label
         names = (stem if count == 1 else f"{stem}:{count}" for count in range(1, len(self.nodes) + 3))

@@ -50,10 +50,14 @@ class Call:
 
         def given(item: Any) -> Any:
             if isinstance(item, Value):
-                return next(numbers).reshape(self.whole(item.shape)).contiguous()
+                return self.filled(item, next(numbers)).contiguous()
             return item.double() if isinstance(item, torch.Tensor) and item.is_floating_point() else item
 
         return self._call({name: map_aggregate(value, given) for name, value in self.arguments.items()})
+
+    def filled(self, value: Value, numbers: torch.Tensor) -> torch.Tensor:
+        """A probe's numbers as the traced tensor that `value` stands for."""
+        return numbers.reshape(self.whole(value.shape))
 
     def whole(self, shape: Shape) -> Shape:
         """One sample's shape as the traced batch's."""

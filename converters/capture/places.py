@@ -1,5 +1,6 @@
 """Where in the user's model an operation or a failure comes from."""
 
+import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -7,7 +8,9 @@ from pathlib import Path
 import torch
 from torch import fx, nn
 
-_LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
+from neurodnn import errors
+
+_LIBRARIES = tuple(str(Path(file).parent) + os.sep for file in (torch.__file__, errors.__file__, Path(__file__).parent))
 
 
 class Placed(nn.Module):

@@ -17,6 +17,7 @@ from neurodnn.converters.capture.operations import (
     OWN_STATISTICS,
     RETRAIN,
     Call,
+    Handler,
 )
 from neurodnn.converters.capture.pending import Bordered, Head, Sign, Traced
 from neurodnn.converters.capture.places import first_line, place
@@ -40,7 +41,7 @@ class Replay(fx.Interpreter):
     def __init__(self, traced: fx.GraphModule, builder: Builder, batch: int, model: nn.Module) -> None:
         super().__init__(traced)
         self.extra_traceback = False
-        self._builder, self._batch, self._model = builder, batch, model
+        self.builder, self._batch, self._model = builder, batch, model
         self._reasons: dict[fx.Node, list[str]] = {}
 
     def obstacles(self, outputs: list[fx.Node]) -> list[str]:
@@ -61,8 +62,8 @@ class Replay(fx.Interpreter):
         if name in _SHAPE_ONLY:
             like = n.all_input_nodes[0].meta["val"]
             return n.target(torch.zeros(like.shape, dtype=like.dtype), *args[1:], **kwargs)  # type: ignore[operator]
-        self._builder.label, origin = place(n, name, self._model)
-        self._builder.origin = origin
+        self.builder.label, origin = place(n, name, self._model)
+        self.builder.origin = origin
         handler, takes = HANDLERS.get(name, (None, ()))
         reasons = [_misplaced(item, origin) for item in traced if not isinstance(item, (Value, takes))]
         if handler is None:
@@ -70,38 +71,33 @@ class Replay(fx.Interpreter):
         if reasons:
             return self._refuse(n, reasons)
         try:
-            return self._results(n, handler(self._call(n, args, kwargs)))
+            return self._results(n, self.handle(n, handler, _arguments(n, args, kwargs)))
         except (Obstacle, UnsupportedModelError) as obstacle:
             return self._refuse(n, [f"{origin} {obstacle}"])
         except (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
             cause = first_line(error)
             return self._refuse(n, [f"{origin} uses {name} in a form that does not convert ({cause}). Rewrite it."])
 
-    def _call(self, n: fx.Node, args: Any, kwargs: Any) -> Call:
-        schema = n.target._schema.arguments  # type: ignore[union-attr]
-        arguments = {
-            a.name: args[i] if i < len(args) else kwargs.get(a.name, a.default_value) for i, a in enumerate(schema)
-        }
-        results = n.meta["val"]
-        first = results[0] if isinstance(results, tuple | list) else results
+    def handle(self, n: fx.Node, handler: Handler, arguments: dict[str, Any]) -> Any:
+        first = first_of(n.meta["val"])
         if (*first.shape, 1)[0] % self._batch:
             raise Obstacle(MIXES_SAMPLES)
-        return Call(self._builder, n.target, arguments, self._shape(first), self._batch)
+        return handler(Call(self.builder, n.target, arguments, self._shape(first), self._batch))
 
     def _results(self, n: fx.Node, result: Any) -> Any:
         """Handlers give only the values of an operation that also gives indices or statistics."""
         results = n.meta["val"]
         if not isinstance(results, tuple | list) or isinstance(result, list):
             return result
-        extra = Obstacle(f"{self._builder.origin} is used for its indices, which spikes do not carry. Drop them.")
+        extra = Obstacle(f"{self.builder.origin} is used for its indices, which spikes do not carry. Drop them.")
         return [result, *[extra] * (len(results) - 1)]
 
     def _refuse(self, n: fx.Node, reasons: list[str]) -> Any:
         self._reasons[n] = reasons
         results = n.meta.get("val")
         if isinstance(results, tuple | list):
-            return [self._builder.stand_in(self._shape(result)) for result in results]
-        return self._builder.stand_in(self._shape(results))
+            return [self.builder.stand_in(self._shape(result)) for result in results]
+        return self.builder.stand_in(self._shape(results))
 
     def _shape(self, result: Any) -> Shape:
         # Extents that depend on the data are symbols.
@@ -117,6 +113,15 @@ def ancestors(nodes: Iterable[fx.Node]) -> set[fx.Node]:
             found.add(node)
             waiting += [] if _name(node) in _SHAPE_ONLY else node.all_input_nodes
     return found
+
+
+def first_of(results: Any) -> Any:
+    return results[0] if isinstance(results, tuple | list) else results
+
+
+def _arguments(n: fx.Node, args: Any, kwargs: Any) -> dict[str, Any]:
+    schema = n.target._schema.arguments  # type: ignore[union-attr]
+    return {a.name: args[i] if i < len(args) else kwargs.get(a.name, a.default_value) for i, a in enumerate(schema)}
 
 
 def _name(node: fx.Node) -> str:

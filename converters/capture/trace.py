@@ -24,22 +24,29 @@ from neurodnn.ir.linear import Shape, diagonal, grid
 from neurodnn.ir.network import INPUT
 
 # torch.export keeps process-wide state.
-_EXPORTING = threading.Lock()
+_EXPORTING = threading.RLock()
 
 
 def capture(model: Runnable, shape: Shape, mean: Any = 0.0, std: Any = 1.0) -> Graph:
     """The graph of `model((x - mean) / std)` for samples `x` of `shape`."""
     with _EXPORTING:
         batch, output_shapes = model.tracing(shape)
-        traced = _export(model, (batch, *shape))
-    builder, x = Builder(shape), Value(INPUT, (1, *shape))
-    if np.any(mean) or np.any(std != 1):
-        builder.label = builder.origin = "standardise"
-        x = builder.combine([(x, 1 / std)], -mean / std)
-    replay = Replay(traced, builder, batch, model)
+        traced = export(model, (batch, *shape))
+    builder = Builder(shape)
+    x = standardised(builder, Value(INPUT, (1, *shape)), mean, std)
+    return replayed(Replay(traced, builder, batch, model), x, output_shapes)
+
+
+def standardised(builder: Builder, x: Value, mean: Any, std: Any) -> Value:
+    builder.label = builder.origin = "standardise"
+    return builder.combine([(x, 1 / std)], -mean / std) if np.any(mean) or np.any(std != 1) else x
+
+
+def replayed(replay: Replay, x: Value, output_shapes: list[Shape]) -> Graph:
+    """The graph of the traced model on `x`."""
     with torch.no_grad():
         results = replay.run(x, enable_io_processing=False)
-    outputs: list[fx.Node] = list(traced.graph.output_node().args[0])  # type: ignore[arg-type]
+    outputs: list[fx.Node] = list(replay.graph.output_node().args[0])  # type: ignore[arg-type]
     # Features may come beside the scores that are computed from them.
     last = [index for index, node in enumerate(outputs) if set(outputs) <= ancestors([node])]
     reasons = replay.obstacles([outputs[last[0]]] if last else outputs)
@@ -49,10 +56,10 @@ def capture(model: Runnable, shape: Shape, mean: Any = 0.0, std: Any = 1.0) -> G
         reasons.append("The model's output is a constant or a comparison. Return the scores.")
     if reasons:
         raise UnsupportedModelError("\n".join(reasons))
-    return _finished(builder, results[last[0]], shape, output_shapes[last[0]])
+    return _finished(replay.builder, results[last[0]], output_shapes[last[0]])
 
 
-def _finished(builder: Builder, result: Value | Head, input_shape: Shape, output_shape: Shape) -> Graph:
+def _finished(builder: Builder, result: Value | Head, output_shape: Shape) -> Graph:
     head = result if isinstance(result, Head) else Head(result, "none", "")
     try:
         axis = softmax_axis(head, output_shape)
@@ -61,19 +68,21 @@ def _finished(builder: Builder, result: Value | Head, input_shape: Shape, output
     builder.label, builder.origin, shape = OUTPUT, "the output layer", (1, *output_shape)
     last = builder.linear([(head.of, diagonal(1.0, grid(node_shape(shape))))], shape).node
     nodes = tuple(replace(node, name=OUTPUT) if name == last else node for name, node in builder.nodes.items())
-    return Graph(input_shape, nodes, output_shape, head.activation, axis)
+    return Graph(builder.input_shape, nodes, output_shape, head.activation, axis)
 
 
-def _export(model: Runnable, shape: Shape) -> fx.GraphModule:
+def export(model: Runnable, shape: Shape) -> fx.GraphModule:
     try:
         # torch prints its partial graph on failure, and warns about its own internals.
-        with warnings.catch_warnings(), redirect_stderr(io.StringIO()), torch.no_grad():
+        with _EXPORTING, warnings.catch_warnings(), redirect_stderr(io.StringIO()), torch.no_grad():
             warnings.simplefilter("ignore")
             program = torch.export.export(model, (torch.zeros(shape),), strict=False)
             # Decomposing nothing still rewrites in-place operations and autocast blocks, but takes seconds.
             if any(map(_needs_rewriting, program.graph.nodes)):
                 program = program.run_decompositions({})
             return program.module()  # type: ignore[return-value, unused-ignore]
+    except UnsupportedModelError:
+        raise
     except Exception as error:
         line = source_line((frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__))
         cause = (

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from neurodnn.ir.linear import Array
+from neurodnn.nn import cuda
 from neurodnn.nn.dynamics import SURROGATES, Neurons, Rules
 from neurodnn.nn.plain import run_plain
 
@@ -30,8 +31,8 @@ def run_neurons(
     """
     steps = steps or len(x)
     wide = torch.promote_types(x.dtype, torch.float32)
-    neurons = Neurons(*(torch.as_tensor(value, dtype=wide, device=x.device) for value in neurons))
-    if x.device.type != "cpu" or x.dtype not in (torch.float32, torch.bfloat16):
+    neurons = Neurons(*(_tensor(value, wide, x.device) for value in neurons))
+    if not (cuda.chosen(x) or (x.device.type == "cpu" and x.dtype in (torch.float32, torch.bfloat16))):
         out, last = run_plain(x, neurons, rules, state, steps)
         return out, None if state is None else last
     # The kernels read a sample in the order of its memory, so that channels-last layers need no copy.
@@ -45,6 +46,13 @@ def run_neurons(
     first = x.new_empty(0, 0, 0, dtype=wide) if state is None else flat(state)
     out, last = _forward(flat(x), table, first, steps, flags_of(rules))
     return out.view(steps, *shape).permute(back), None if state is None else last.view(3, *shape).permute(back)
+
+
+def _tensor(value: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Filling in a number, unlike copying it, does not make a GPU wait."""
+    if isinstance(value, int | float):
+        return torch.full((), value, dtype=dtype, device=device)
+    return torch.as_tensor(value, dtype=dtype, device=device)
 
 
 def flags_of(rules: Rules) -> list[int]:
@@ -98,6 +106,8 @@ def _differentiate(ctx: Any, by_out: Tensor, by_last: Tensor) -> tuple[Tensor | 
 
 
 _forward.register_autograd(_differentiate, setup_context=_keep)
+_forward.register_kernel("cuda", cuda.forward)
+_backward.register_kernel("cuda", cuda.backward)
 
 
 def _array(values: Tensor) -> Array:

@@ -73,8 +73,7 @@ class Neuron(nn.Module):
         """Go on from `state`, or from rest. A state stacks the current, the voltage and the last spikes."""
         x = trains(self, x)
         check_state(state, (3, *x.shape[1:]))
-        rest = x.new_zeros(3, *x.shape[1:], dtype=torch.promote_types(x.dtype, torch.float32))
-        out, last = self.run(x, rest if state is None else state.to(rest))
+        out, last = self.run(x, state, streams=True)
         assert last is not None
         return out, last
 
@@ -95,7 +94,7 @@ class Neuron(nn.Module):
                 held[name] = value.detach().clamp(*_RANGES[name]) + (value - value.detach())
         return Neurons(held["current_decay"], held["decay"], held["threshold"], width=self.width)
 
-    def run(self, x: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    def run(self, x: Tensor, state: Tensor | None, streams: bool = False) -> tuple[Tensor, Tensor | None]:
         for name in _RANGES:
             shape, sample = getattr(self, name).shape, x.shape[2:]
             if len(shape) > len(sample) or any(
@@ -105,6 +104,9 @@ class Neuron(nn.Module):
                     f"{name} has shape {list(shape)}, but the input is {list(x.shape)}. Give [time, N, ...], and "
                     "values that broadcast against one sample, such as [C, 1, 1] for images."
                 )
+        if streams:
+            wide = torch.promote_types(x.dtype, torch.float32)
+            state = x.new_zeros(3, *x.shape[1:], dtype=wide) if state is None else state.to(x.device, wide)
         if self.recurrent is not None:
             return run_recurrent(x, self.neurons(), self.rules, self.recurrent, state)
         return run_neurons(x, self.neurons(), self.rules, state=state)

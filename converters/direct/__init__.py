@@ -1,0 +1,1 @@
+"""Converting models that were trained as spiking networks, with the layers of `neurodnn.nn`."""
