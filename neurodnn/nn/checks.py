@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 from neurodnn.errors import NeuroDNNError
 
+MAX_VALUES = 1 << 31
+
 
 def trains(layer: nn.Module, x: Any) -> Tensor:
     """`x` in floating point, if it can be `[time, N, ...]`."""
@@ -45,3 +47,8 @@ def count(name: str, given: Any) -> int:
     if not isinstance(given, Integral) or isinstance(given, bool) or int(given) < 1:
         raise NeuroDNNError(f"{name} is {given!r}. Give a whole number of 1 or more.")
     return int(given)
+
+
+def room_for(values: int) -> None:
+    if values > MAX_VALUES:
+        raise NeuroDNNError(f"The trains would take {values * 4e-9:,.0f} GB. Take fewer samples or steps at a time.")

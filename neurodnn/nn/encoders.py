@@ -1,0 +1,54 @@
+"""From values to spike trains `[time, N, ...]`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from neurodnn.errors import NeuroDNNError
+from neurodnn.nn.checks import count, numbers, room_for
+
+
+def rate(x: Any, steps: int) -> Tensor:
+    """`round(x * steps)` evenly spaced spikes for each value from 0 to 1. Bytes are taken as 0 to 255."""
+    x, times = _shares(x, steps)
+    return torch.diff((torch.cat([times, times[-1:] + 1]) * x + 0.5).floor(), dim=0).clamp_(0, 1)
+
+
+def poisson(x: Any, steps: int, generator: torch.Generator | None = None) -> Tensor:
+    """A spike on each step with probability `x`, drawn from `generator` or else from torch's own."""
+    x, _ = _shares(x, steps)
+    return (torch.rand(steps, *x.shape, generator=generator, device=x.device) < x).float()
+
+
+def latency(x: Any, steps: int) -> Tensor:
+    """One spike, on the first step for 1 and later for less. A value of 0 sends none."""
+    x, times = _shares(x, steps)
+    return ((times == ((1 - x) * (steps - 1)).round()) & (x > 0)).float()
+
+
+def delta(x: Any, threshold: Any) -> Tensor:
+    """Send 1 or -1 when a signal `[time, N, ...]` is `threshold` above or below the level sent so far.
+
+    The level starts at the first sample and moves one threshold a spike, so slow drifts are sent too.
+    """
+    x = numbers("x", x)
+    threshold = numbers("threshold", threshold, 1e-30).to(x.device)
+    if not x.ndim or any(a not in (1, b) for a, b in zip(threshold.shape[::-1], (*x.shape[:0:-1], 0), strict=False)):
+        raise NeuroDNNError("Give a signal [time, N, ...], and a threshold that broadcasts against one step.")
+    spikes, sent = torch.empty_like(x), torch.zeros_like(x[0])
+    for step, change in enumerate((x - x[0]) / threshold):
+        spikes[step] = (change - sent).trunc().clamp(-1, 1)
+        sent += spikes[step]
+    return spikes
+
+
+def _shares(given: Any, steps: int) -> tuple[Tensor, Tensor]:
+    """The values, and each step's number in a shape that broadcasts against them."""
+    x = (
+        numbers("x", given, 0, 255) / 255
+        if str(getattr(given, "dtype", "")).endswith("uint8")
+        else numbers("x", given, 0, 1)
+    )
+    room_for(count("steps", steps) * x.numel())
+    return x, torch.arange(steps, device=x.device).view(-1, *[1] * x.ndim)
