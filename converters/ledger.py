@@ -76,7 +76,8 @@ def draw_up(model: QuantisedModel, prepared: Prepared, floats: Array, spiking: A
     for name, scores in (("quantised", quantised), ("spiking", spiking)):
         own = Fidelity.of(scores, floats)
         stages[name] = {"error": own.error, "agreement": own.agreement, **_labelled(scores, prepared)}
-    return {"samples": len(floats), "stages": stages, "layers": layers, "headroom": model.headroom()}
+    figures = {"samples": len(floats), "headroom": model.headroom(), "float_multiplies": prepared.multiplies}
+    return figures | {"stages": stages, "layers": layers}
 
 
 def summary(network: Network) -> dict[str, Any]:

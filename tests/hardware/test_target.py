@@ -3,14 +3,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import assume, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from networks import images, small_cnn, staged_network
 
 import neurodnn as nd
 from neurodnn.converters.prepare import prepare
 from neurodnn.converters.quantise.calibrate import Calibrator
-from neurodnn.errors import RangeError
 from neurodnn.hardware import target as module
 from neurodnn.hardware.target import load_target, recorded_target, target_of
 
@@ -101,13 +100,9 @@ RANGES = {
 
 @settings(max_examples=60)
 @given(st.fixed_dictionaries({}, optional=RANGES), st.sampled_from(["staged", "streaming"]), st.integers(1, 12))
-def test_any_target_lowers_to_the_same_outputs_or_is_refused(prepared, ranges, schedule, steps):
+def test_any_target_lowers_to_the_same_outputs(prepared, ranges, schedule, steps):
     target = recorded_target("chip", replace(load_target("loihi2"), name="chip", **ranges).record())
     network = Calibrator(prepared.graph, prepared.x, schedule, target).calibrated(steps).network()
-    try:
-        lowered = nd.lower(network)
-    except RangeError:
-        assume(False)
-    before, after = (nd.simulate(n, prepared.x, backend="reference") for n in (network, lowered))
+    before, after = (nd.simulate(n, prepared.x, backend="reference") for n in (network, nd.lower(network)))
     assert np.array_equal(before.output, after.output)
     assert before.spikes_per_sample == after.spikes_per_sample
