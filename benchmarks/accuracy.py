@@ -1,15 +1,17 @@
 """Accuracy of converted reference models on whole test sets, calibrated on 1,024 unlabelled images.
 
 Each case is MODEL[:SCHEDULE[:STEPS[:TUNE]]], such as fashion_cnn, or cifar_resnet20:streaming:8:600.
+With --finetune, the converted network is then fine-tuned on the labelled training split.
 """
 
+import json
 import tempfile
 import time
 from typing import Any
 
 import numpy as np
 import torch
-from reference import load, parser
+from reference import data_path, load, parser
 
 import neurodnn as nd
 from neurodnn.sim.run import run
@@ -33,6 +35,7 @@ def main() -> None:
     options.add_argument("cases", nargs="+")
     options.add_argument("--lowered", action="store_true", help="also step the lowered network over the test set")
     options.add_argument("--lava", type=int, default=0, metavar="N", help="also verify N test samples in Lava")
+    options.add_argument("--finetune", type=json.loads, metavar="JSON", help='settings, such as {"steps": 2}')
     arguments = options.parse_args()
     loaded: dict[str, Any] = {}
     for case in arguments.cases:
@@ -46,13 +49,17 @@ def main() -> None:
                 answers = torch.cat([model((part - mean) / std).argmax(1) for part in torch.tensor(x).split(100)])
             loaded[name] = model, calibration.x, x, y, (answers.numpy() == y).mean()
         model, calibration, x, y, float_accuracy = loaded[name]
-        start = time.perf_counter()
+        start, used = time.perf_counter(), time.process_time()
         network = nd.convert(model, calibration, mean=model.mean, std=model.std, **settings)
-        seconds, result = time.perf_counter() - start, nd.simulate(network, x, y)
+        if arguments.finetune is not None:
+            network = nd.finetune(network, data_path(name, arguments), **arguments.finetune)
+            print(f"  validation: {network.ledger['finetuning']}")
+        seconds, used = time.perf_counter() - start, time.process_time() - used
+        result = nd.simulate(network, x, y)
         print(
             f"{case}: float {float_accuracy:.2%}, spiking {result.accuracy:.2%}, steps {result.steps}, latency "
             f"{result.latency}, period {result.period}, {result.synops / 1e6:.2f} M synops + "
-            f"{result.overhead_synops / 1e6:.2f} M overhead, converted in {seconds:.0f} s",
+            f"{result.overhead_synops / 1e6:.2f} M overhead, made in {seconds:.0f} s ({used:.0f} s of CPU)",
             flush=True,
         )
         if arguments.lowered:

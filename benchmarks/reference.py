@@ -22,10 +22,14 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     return options
 
 
+def data_path(name: str, paths: argparse.Namespace) -> str:
+    return paths.cifar if name.startswith("cifar") else paths.fashion
+
+
 def load(name: str, paths: argparse.Namespace) -> tuple[nn.Module, Batch, Split]:
     """The float model, 1,024 training images to calibrate on, and the whole test split."""
     model = runpy.run_path(paths.models / "reference_models.py")[CLASSES[name]]()
     model.load_state_dict(load_file(paths.models / f"{name}.safetensors"))
-    data = nd.load_data(paths.cifar if name.startswith("cifar") else paths.fashion)
+    data = nd.load_data(data_path(name, paths))
     assert data.test
     return model.eval(), sample(data.train, 1024), data.test

@@ -49,7 +49,7 @@ def restaged(network: Network, steps: int, x: Array) -> QuantisedModel:
 
 
 def resetting_to_zero(network: Network) -> Network:
-    """Plain integrate-and-fire neurons in place of subtracting ones. Each reset loses charge, until it is fine-tuned."""
+    """Plain neurons in place of subtracting ones. Each reset loses charge, so it needs fine-tuning."""
     if network.schedule != "streaming":
         return network
     target, projections = target_of(network), list(network.projections)

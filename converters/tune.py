@@ -11,25 +11,25 @@ from neurodnn.ir.graph import Layer
 from neurodnn.ir.linear import Array, Conv
 from neurodnn.ir.network import INPUT
 from neurodnn.progress import track
+from neurodnn.sim.cpu.jit import FEATURES
 from neurodnn.training.augment import augment
 from neurodnn.training.seeding import seeded
 from neurodnn.training.settings import Augmentation
 
-BATCH = 32
-WEIGHT_RATE, NEURON_RATE = 1e-2, 1e-2
-HIDDEN_LOSS = 1.0
-MIX = 1.0
+BATCH, RATE = 32, 0.01
 # A batch is cut into parts of about this many neuron steps, which bounds the memory that gradients need.
 PART_VALUES = 1 << 25
+# Without the instructions, bfloat16 is slower than float32.
+_BFLOAT16 = bool(FEATURES.get("avx512bf16"))
 
 
 def distil(model: QuantisedModel, x: Array, steps: int) -> QuantisedModel:
     """Train `model` in place. The teacher sees the same inputs, so any change to them is a fair lesson."""
     graph, samples = model.graph, tensor(x)
     teacher = FloatGraph(graph)
-    weights = [term.weight for layer in model.layers.values() for term in layer.terms]
-    neurons = [p for layer in model.layers.values() for p in (layer.bias, layer.log_step)]
-    optimiser = torch.optim.Adam([{"params": weights, "lr": WEIGHT_RATE}, {"params": neurons, "lr": NEURON_RATE}])
+    # Tuned layers settle sooner, so the read-out can average over more frames.
+    model.schedule.settling = min(model.schedule.settling, model.schedule.frames // 2)
+    optimiser = torch.optim.Adam(model.parameters(), RATE)
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda step: min((step + 1) / 10, 1 - step / steps))
     size = max(1, PART_VALUES // (model.schedule.frames * sum(map(np.prod, graph.shapes.values()))))
     images = len(graph.input_shape) == 3 and any(
@@ -49,18 +49,15 @@ def distil(model: QuantisedModel, x: Array, steps: int) -> QuantisedModel:
 
 
 def _loss(model: QuantisedModel, teacher: FloatGraph, x: Tensor, spread: Tensor) -> Tensor:
-    """The output's squared error, and that of each population's activations, as shares of their sizes."""
-    with torch.autocast("cpu", torch.bfloat16, enabled=torch.cpu._is_avx512_bf16_supported()):
+    """The output's squared error, and that of each staged population's counts, as shares of their sizes."""
+    with torch.autocast("cpu", torch.bfloat16, enabled=_BFLOAT16):
         spiking = [item for item in model.run(x) if isinstance(item[0], Layer)]
     hidden = []
     for (layer, wanted), (_, activity, integers) in zip(teacher.sums(x), spiking, strict=True):
-        if layer.kind == "relu" and HIDDEN_LOSS:
-            wanted = wanted.clamp(0, layer.ceiling)
-            got = activity[model.schedule.settling :].mean(0) * (
-                integers.code.step[:, None, None] * model.schedule.frames
-            )
+        if layer.kind == "relu" and model.schedule.frames == 1:
+            wanted, got = wanted.clamp(0, layer.ceiling), activity.squeeze(0) * integers.code.step[:, None, None]
             hidden.append(torch.nn.functional.mse_loss(got, wanted) / wanted.square().mean().clamp(min=1e-20))
-    return (activity - wanted).square().mean() / spread + HIDDEN_LOSS * sum(hidden) / max(1, len(hidden))
+    return (activity - wanted).square().mean() / spread + sum(hidden) / max(1, len(hidden))
 
 
 def _varied(samples: Tensor, images: bool) -> Tensor:
@@ -69,5 +66,5 @@ def _varied(samples: Tensor, images: bool) -> Tensor:
     if images:
         changes = Augmentation(flip=True, crop=min(samples.shape[2:]) // 12)
         first, second = augment(first, changes), augment(second, changes)
-    share = MIX * torch.rand(BATCH, *[1] * (samples.ndim - 1)) ** 3 / 2
+    share = torch.rand(BATCH, *[1] * (samples.ndim - 1)) ** 3 / 2
     return first.lerp(second, share)

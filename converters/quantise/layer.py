@@ -50,7 +50,7 @@ def encode(encoder: Encoder, x: Tensor) -> Tensor:
 
 
 def deliver(linear: Linear, weight: Tensor, frames: Tensor, shape: Shape, largest_product: int | None) -> Tensor:
-    """The sums that `[frames, N, ...]` bring. Those of graded input, which has a `largest_product`, are rounded down."""
+    """The sums that `[frames, N, ...]` bring. Graded input has a `largest_product`, and is rounded down."""
     fan_in = weight.shape[1:].numel() if isinstance(linear, Conv) else linear.shape[1]
     if largest_product and fan_in * largest_product >= 2**24:
         weight, frames = weight.double(), frames.double()  # float32 would round the sum

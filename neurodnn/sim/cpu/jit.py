@@ -12,7 +12,8 @@ from neurodnn.ir import neuron
 
 # Sums in a vector, and vectors in a tile. A tile must fit the registers, of which AVX-512 has the most.
 LANES = 16
-ROWS = 8 if binding.get_host_cpu_features().get("avx512bw") else 4
+FEATURES = binding.get_host_cpu_features()
+ROWS = 8 if FEATURES.get("avx512bw") else 4
 
 # numba's cache notices changes to a kernel's own file only, so the checksum of the shared ones goes in its name.
 _SHARED = Path(neuron.__file__), *(Path(__file__).with_name(f"{name}.py") for name in ("jit", "lanes", "step_kernel"))
