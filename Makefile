@@ -21,5 +21,5 @@ lint: .venv/installed
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet torch==2.13.0 --editable ".[dev]"
 	@# These declare torchvision or torchaudio, which they do not need here and which do not suit a CPU torch.
-	$(BIN)/pip install --quiet --no-deps norse==1.1.0 neurobench==2.3.0
+	$(BIN)/pip install --quiet --no-deps norse==1.1.0 neurobench==2.3.0 spikingjelly==2.0.0
 	touch $@

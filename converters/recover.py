@@ -10,14 +10,16 @@ from neurodnn.ir.graph import Graph, Layer, MaxPool, Node, Term
 from neurodnn.ir.linear import Conv
 from neurodnn.ir.network import INPUT, Network, Population
 from neurodnn.ir.neuron import WEIGHT_UNIT
+from neurodnn.sim.cpu.closed import has_closed_form
 
 
 def recover(network: Network, clipped: bool = False) -> Graph | None:
     """A graph with the populations' names, whose values are spike counts that are neither rounded nor, unless
     `clipped`, limited. Only staged networks, and streaming ones that reset by subtraction, have one."""
     *hidden, last = network.populations
-    subtracting = network.schedule == "streaming" and all(population.subtract.all() for population in hidden)
-    if network.clock or last.name != network.readout.population or not (network.schedule == "staged" or subtracting):
+    streaming = network.schedule == "streaming" and all(population.subtract.all() for population in hidden)
+    staged = network.schedule == "staged" and has_closed_form(network)
+    if network.clock or last.name != network.readout.population or not (staged or streaming):
         return None
     origins = {row["name"]: row["origin"] for row in network.ledger.get("layers", ())}
     nodes = [_node(network, p, origins.get(p.name, p.name), clipped) for p in network.populations]

@@ -1,6 +1,7 @@
 """A converted network at another number of steps, or on neurons that reset to zero. Fine-tuning starts from these."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -21,7 +22,7 @@ def retimed(network: Network, steps: int, x: Array) -> Network:
     if steps == network.steps:
         return network
     if network.schedule == "staged":
-        return replace(restaged(network, steps, x).network(), classes=network.classes)
+        return replace(restaged(network, steps, x).network(), classes=network.classes, ledger=lasting(network))
     if network.schedule != "streaming" or network.clock:
         raise NeuroDNNError("Only a converted rate network can change its steps. Train this one at the steps wanted.")
     *hidden, last = network.populations
@@ -35,7 +36,7 @@ def retimed(network: Network, steps: int, x: Array) -> Network:
         readout=replace(network.readout, scale=network.readout.scale * scale),
         steps=steps,
         period=target_of(network).period(steps + 1),
-        ledger={},
+        ledger=lasting(network),
     )
 
 
@@ -43,7 +44,7 @@ def restaged(network: Network, steps: int, x: Array) -> QuantisedModel:
     """A staged network as a trainable model. At its own steps, only the rounding of its weights can change."""
     graph = recover(network, clipped=steps != network.steps)
     if graph is None:
-        raise NeuroDNNError("A lowered network cannot be changed. Give the one that `convert` returned.")
+        raise NeuroDNNError("This staged network has been lowered or rewired. Give the one that `convert` returned.")
     calibrator = Calibrator(graph, x, "staged", target_of(network), network.encoder)
     return calibrator.calibrated(steps, counted=steps == network.steps)
 
@@ -59,7 +60,12 @@ def resetting_to_zero(network: Network) -> Network:
             population, changed = _plain(population, network.incoming(population), target)
             projections = [changed.get(projection, projection) for projection in projections]
         populations.append(population)
-    return replace(network, populations=tuple(populations), projections=tuple(projections), ledger={})
+    return replace(network, populations=tuple(populations), projections=tuple(projections), ledger=lasting(network))
+
+
+def lasting(network: Network) -> dict[str, Any]:
+    """The part of the ledger that stays true when the network changes."""
+    return {key: value for key, value in network.ledger.items() if key == "float_multiplies"}
 
 
 def _plain(

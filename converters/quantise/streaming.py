@@ -37,7 +37,9 @@ class Streaming:
         self._trees = {node.name: max_tree(node) for node in graph.nodes if isinstance(node, MaxPool)}
         # A pooled spike weighs little enough for a whole sample's inhibition to stay in range, and outweighs the leak.
         grain = target.mixed_weight_step
-        self._unit = grain * max(1, min(target.max_weight, target.max_pulse // (2 * steps)) // grain)
+        self._unit = grain * max(
+            1, min(target.max_weight, target.max_subtraction, target.max_pulse // (2 * steps)) // grain
+        )
         self._starts = {INPUT: 0}
         for node in graph.nodes:
             for part in self._trees.get(node.name, [node]):

@@ -3,7 +3,7 @@
 import typer
 
 from neurodnn.cli.deploying import convert, export, setup_lava, simulate, verify
-from neurodnn.cli.inspecting import inspect
+from neurodnn.cli.inspecting import inspect, report
 from neurodnn.cli.training import finetune, run, search, train
 
 app = typer.Typer(
@@ -13,7 +13,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for verb in (run, train, search, inspect, convert, finetune, simulate, export, verify, setup_lava):
+for verb in (run, train, search, inspect, convert, finetune, simulate, export, verify, report, setup_lava):
     app.command()(verb)
 
 

@@ -53,7 +53,15 @@ def validate(network: "Network") -> None:
         "the read-out does not match its population",
     )
     _need(isinstance(network.ledger, dict) and isinstance(network.own_target, dict), "a table is not a table")
-    texts = (network.schedule, network.target, *network.classes, *sizes)
+    layers = network.ledger.get("layers", [])
+    _need(isinstance(layers, list | tuple) and all(isinstance(row, dict) for row in layers), "the ledger is damaged")
+    texts = (
+        network.schedule,
+        network.target,
+        *network.classes,
+        *sizes,
+        *(row.get(key) for row in layers for key in ("name", "origin")),
+    )
     _need(all(isinstance(text, str) for text in texts), "a name is not text")
 
 

@@ -12,7 +12,7 @@ from neurodnn.converters.evaluate import FloatGraph, activated
 from neurodnn.converters.hardware_aware import fit_integers
 from neurodnn.converters.quantise.model import QuantisedModel
 from neurodnn.converters.recover import recover
-from neurodnn.converters.retime import resetting_to_zero, restaged, retimed
+from neurodnn.converters.retime import lasting, resetting_to_zero, restaged, retimed
 from neurodnn.converters.trainable import Trainable
 from neurodnn.data.labels import renumbered
 from neurodnn.data.load import load_data
@@ -78,7 +78,8 @@ def finetune(
     if same_form and _error(before) < _error(after):
         return replace(network, ledger={**network.ledger, "finetuning": _entry(before, before, 0)})
     _check_lowered(tuned, x[:LOWERED_SAMPLES])
-    return replace(tuned, classes=network.classes, ledger={"finetuning": _entry(before, after, result.best_epoch)})
+    ledger = lasting(network) | {"finetuning": _entry(before, after, result.best_epoch)}
+    return replace(tuned, classes=network.classes, ledger=ledger)
 
 
 def finetune_file(
