@@ -1,42 +1,93 @@
-"""`export` a network to another library, and `verify` it there."""
+"""`export` a network to another library, `verify` it there, and use that library as a back end."""
 
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from neurodnn.converters.lava.folder import NETWORK, Verification, verify_folder, write_folder
+from neurodnn.converters.folder.check import Folder, Verification
+from neurodnn.converters.folder.contents import Contents
+from neurodnn.converters.folder.process import Interpreter, own_python
+from neurodnn.converters.folder.write import write_folder
+from neurodnn.converters.lava import describe as lava
+from neurodnn.converters.lava import environment
+from neurodnn.converters.peers import describe as peers
 from neurodnn.data.sources import sample
 from neurodnn.data.trains import source_for
 from neurodnn.errors import NeuroDNNError
 from neurodnn.files import PathLike
+from neurodnn.ir.linear import Array
 from neurodnn.ir.network import Network, as_network
-from neurodnn.ir.storage import load
 from neurodnn.progress import task
+from neurodnn.sim.activity import Activity
 
-FORMATS = ("lava",)
+
+class Format(NamedTuple):
+    contents: Callable[[Network], Contents]
+    interpreter: Callable[[], Interpreter]
+
+
+def _contents(package: str, network: Network) -> Contents:
+    """These formats import h5py, which `simulate` should not wait for."""
+    contents: Contents = import_module(f"neurodnn.converters.{package}.write").contents(network)
+    return contents
+
+
+FORMATS = {
+    "lava": Format(lava.contents, environment.interpreter),
+    "netx": Format(partial(_contents, "netx"), partial(environment.interpreter, netx=True)),
+    "nir": Format(partial(_contents, "nir"), partial(own_python, "NIRTorch", "nir", "nirtorch", "norse")),
+    **{name: Format(partial(peers.contents, name), partial(peers.interpreter, name)) for name in peers.LIBRARIES},
+}
+LIBRARY_BACKENDS = (*peers.LIBRARIES, "lava")
 GOLDEN_SAMPLES = 8
 VERIFIED_SAMPLES = 16
 
 
 def export(network: Network, folder: PathLike, format: str = "lava", data: Any = None) -> None:
-    """Write a folder that runs without NeuroDNN.
+    """Write a folder that runs without NeuroDNN, or nothing if the format cannot express the network exactly.
 
     Its golden inputs are eight samples of `data`, or else synthetic ones, so that no data leaves unasked.
     """
-    if format not in FORMATS:
-        raise NeuroDNNError(f"There is no format {format!r}. Choose from {', '.join(FORMATS)}.")
     encoder = as_network(network).encoder
-    x = (
-        encoder.synthesise(GOLDEN_SAMPLES, seed=1)
-        if data is None
-        else sample(source_for(encoder, data, "test"), GOLDEN_SAMPLES).x
-    )
     with task("Exporting"):
-        write_folder(network, Path(folder), x)
+        contents = _format(format).contents(network)
+        x = (
+            encoder.synthesise(GOLDEN_SAMPLES, seed=1)
+            if data is None
+            else sample(source_for(encoder, data, "test"), GOLDEN_SAMPLES).x
+        )
+        write_folder(network, format, contents, Path(folder), x)
 
 
 def verify(folder: PathLike, data: Any = None, samples: int = VERIFIED_SAMPLES) -> Verification:
-    """Run an exported folder's script in Lava, on its golden inputs or on up to `samples` of `data`."""
+    """Run an exported folder's script in its library, on its golden inputs or on up to `samples` of `data`."""
     if not isinstance(samples, int) or samples < 1:
         raise NeuroDNNError(f"samples is {samples!r}. Give a whole number from 1.")
-    source = None if data is None else source_for(load(Path(folder, NETWORK)).encoder, data, "test")
-    return verify_folder(Path(folder), None if source is None else sample(source, samples).x)
+    exported = Folder(Path(folder))
+    x = (
+        exported.golden_inputs
+        if data is None
+        else sample(source_for(exported.network.encoder, data, "test"), samples).x
+    )
+    return exported.verify(_format(exported.format).interpreter(), x)
+
+
+def run_in_library(network: Network, x: Array, backend: str, record: bool) -> Activity:
+    """Simulate float32 `[N, ...]` inputs on one of LIBRARY_BACKENDS."""
+    if backend in peers.LIBRARIES:
+        from neurodnn.converters.peers.backend import run  # torch is slow to import
+
+        return run(network, x, backend, record)
+    network.encoder.encode(x)
+    with tempfile.TemporaryDirectory() as folder:
+        write_folder(network, backend, FORMATS[backend].contents(network), Path(folder), x[:1])
+        return Folder(Path(folder)).activity(FORMATS[backend].interpreter(), x, record)
+
+
+def _format(name: str) -> Format:
+    if not isinstance(name, str) or name not in FORMATS:
+        raise NeuroDNNError(f"There is no format {name!r}. Choose from {', '.join(sorted(FORMATS))}.")
+    return FORMATS[name]

@@ -1,41 +1,44 @@
 """A lowered network in Lava's own terms: its parameter names, its axis order, and the process for each projection."""
 
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from neurodnn.hardware.ranges import split_bias
-from neurodnn.hardware.target import Target
+from neurodnn.converters.folder.contents import Contents, population_keys, refuse
+from neurodnn.hardware.lower import lower
+from neurodnn.hardware.ranges import check_ranges, split_bias
+from neurodnn.hardware.target import Target, load_target
 from neurodnn.ir.algebra import unrolled
 from neurodnn.ir.linear import Array, Conv, Dense, Sparse, grid
 from neurodnn.ir.network import INPUT, Network, Projection
 from neurodnn.ir.neuron import WEIGHT_UNIT
 
-FORMAT, VERSION = "neurodnn-lava", 1
 GRADED_BITS = 16
 # Lava holds a convolution's sizes in 8 signed bits, and gives zeros past them.
 MAX_CONV_SIZE = 127
 
-_ENCODER = ("shape", "limit", "duration", "largest_input", "time_axis", "spiking")
+STREAM = Path(__file__).with_name("stream.py")
 
 
-def population_key(index: int) -> str:
-    return f"population{index}"
+def lava_target(network: Network, library: str) -> Target:
+    """The integers that Lava has, which must be the network's."""
+    target = load_target("loihi2")
+    if network.voltage_bits != target.voltage_bits:
+        cause = f"its voltages have the {network.voltage_bits} bits of {network.target!r}, not {target.voltage_bits}"
+        refuse(library, cause, 'Convert with target="loihi2", or use format="snntorch" or "norse".')
+    return target
 
 
-def describe(lowered: Network, target: Target) -> tuple[dict[str, Any], dict[str, Array]]:
-    """The contents of network.json and of weights.npz."""
-    encoder, readout = lowered.encoder, lowered.readout
-    arrays = {
-        "encoder.low": encoder.low,
-        "encoder.gain": encoder.gain,
-        "readout.scale": readout.scale,
-        "readout.offset": readout.offset,
-        "clock": np.stack([lowered.ticks(step) for step in range(lowered.period)], 1).astype(np.int8),
-    }
+def contents(network: Network) -> Contents:
+    """Every step of each period is recorded, so that the steps which must be silent are compared too."""
+    target, lowered = lava_target(network, "Lava"), lower(network)
+    check_ranges(lowered, target)
+    arrays = {"clock": np.stack([lowered.ticks(step) for step in range(lowered.period)], 1).astype(np.int8)}
+    keys = population_keys(lowered)
     populations = []
-    for index, population in enumerate(lowered.populations):
-        key, shape = population_key(index), grid(population.shape)
+    for population in lowered.populations:
+        key, shape = keys[population.name], grid(population.shape)
         for name, values in zip(("bias_mant", "bias_exp"), split_bias(population, target), strict=True):
             arrays[f"{key}.{name}"] = values.reshape(shape).T.astype(np.int16)
         populations.append(
@@ -55,24 +58,24 @@ def describe(lowered: Network, target: Target) -> tuple[dict[str, Any], dict[str
         options, own = _projection(lowered, projection)
         arrays |= {f"{key}.{name}": values for name, values in own.items()}
         projections.append({"source": projection.source, "target": projection.target, "key": key, **options})
-    return {
-        "format": FORMAT,
-        "version": VERSION,
-        "steps": lowered.steps,
-        "period": lowered.period,
-        "latency": lowered.latency,
-        "last_start": max(population.start for population in lowered.populations),
-        "classes": lowered.classes,
-        "encoder": {name: getattr(encoder, name) for name in _ENCODER},
-        "readout": {name: getattr(readout, name) for name in ("population", "shape", "activation", "axis")},
-        "populations": populations,
-        "projections": projections,
-    }, arrays
+    return Contents(
+        {"populations": populations, "projections": projections},
+        arrays,
+        {p.name: range(p.start, p.start + lowered.period) for p in lowered.populations},
+        Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
+        {"network.py": Path(__file__).with_name("network.py"), STREAM.name: STREAM},
+    )
+
+
+def fits_conv(conv: Conv) -> bool:
+    """Lava's Conv pads both sides alike."""
+    sizes = (*conv.weight.shape[2:], *conv.stride, *conv.padding, *conv.dilation, conv.groups)
+    return conv.is_centred() and max(sizes) <= MAX_CONV_SIZE
 
 
 def _projection(network: Network, projection: Projection) -> tuple[dict[str, Any], dict[str, Array]]:
     synapses = projection.synapses
-    if isinstance(synapses, Conv) and _fits_conv(network, projection, synapses):
+    if isinstance(synapses, Conv) and _is_plain(network, projection, synapses):
         geometry = {name: getattr(synapses, name)[::-1] for name in ("stride", "padding", "dilation")}
         # Lava's Conv convolves, where PyTorch's correlates.
         kernel = synapses.weight[:, :, ::-1, ::-1].transpose(0, 3, 2, 1)
@@ -91,15 +94,13 @@ def _projection(network: Network, projection: Projection) -> tuple[dict[str, Any
     return {"process": "Sparse", "delay": projection.delay, **options}, arrays
 
 
-def _fits_conv(network: Network, projection: Projection, conv: Conv) -> bool:
-    """Lava's Conv has no delay, ignores its exponent, and pads both sides alike."""
+def _is_plain(network: Network, projection: Projection, conv: Conv) -> bool:
+    """Lava's Conv has no delay, and ignores its exponent."""
     grids = {population.name: grid(population.shape) for population in network.populations}
-    sizes = (*conv.weight.shape[2:], *conv.stride, *conv.padding, *conv.dilation, conv.groups)
     return (
         (projection.exponent, projection.delay) == (0, 1)
         and (conv.source, conv.target) == (grids.get(projection.source), grids[projection.target])
-        and conv.is_centred()
-        and max(sizes) <= MAX_CONV_SIZE
+        and fits_conv(conv)
     )
 
 

@@ -9,23 +9,34 @@ from pathlib import Path
 from filelock import FileLock
 from platformdirs import user_data_path
 
+from neurodnn.converters.folder.process import Interpreter
 from neurodnn.errors import LavaError
 from neurodnn.progress import task
 
-VERSION = "0.10.0"
+VERSION, DL_VERSION = "0.10.0", "0.6.0"
 VARIABLE = "NEURODNN_LAVA_PYTHON"
 
 _HAS_LAVA = f"import importlib.metadata as m, lava.proc.lif.process; assert m.version('lava-nc') == '{VERSION}'"
+_HAS_NETX = f"import importlib.metadata as m, h5py; assert m.version('lava-dl') == '{DL_VERSION}'"
 _IS_310 = "import sys, ensurepip; assert sys.version_info[:2] == (3, 10)"
-_BY_HAND = f"Or set {VARIABLE} to the python of a 3.10 environment that has lava-nc=={VERSION}."
+_BY_HAND = (
+    f"Or set {VARIABLE} to the python of a 3.10 environment that has lava-nc=={VERSION}, and for NetX also h5py and "
+    f"lava-dl=={DL_VERSION}."
+)
 _INSTALL_SECONDS = 1800
 
 
-def lava_python() -> Path:
-    """An interpreter that has Lava: the one that the user named, or ours, which is set up on first use."""
+def interpreter(netx: bool = False) -> Interpreter:
+    return Interpreter("NetX" if netx else "Lava", (lava_python(netx), "-I"), LavaError)
+
+
+def lava_python(netx: bool = False) -> Path:
+    """An interpreter that has Lava, and lava-dl if asked: the one that the user named, or ours, set up on first use."""
     if named := os.environ.get(VARIABLE):
-        if failure := _run(named, "-I", "-c", _HAS_LAVA):
-            raise LavaError(f"{VARIABLE} is {named}, which cannot run lava-nc {VERSION}: {failure}. Fix or unset it.")
+        needs = {f"lava-nc {VERSION}": _HAS_LAVA} | ({f"lava-dl {DL_VERSION} with h5py": _HAS_NETX} if netx else {})
+        for package, check in needs.items():
+            if failure := _run(named, "-I", "-c", check):
+                raise LavaError(f"{VARIABLE} is {named}, which cannot run {package}: {failure}. Fix or unset it.")
         return Path(named)
     home = user_data_path("neurodnn") / f"lava-{VERSION}"
     python = home / "bin" / "python"
@@ -35,6 +46,9 @@ def lava_python() -> Path:
             if _run(python, "-I", "-c", _HAS_LAVA):
                 with task("Setting up Lava, once"):
                     _install(home, python)
+            if netx and _run(python, "-I", "-c", _HAS_NETX):
+                with task("Adding NetX, once"):
+                    _add_netx(python)
     except OSError as error:
         raise LavaError(f"Cannot set up Lava in {home}: {error}. Make that place writable. {_BY_HAND}") from error
     return python
@@ -54,6 +68,13 @@ def _install(home: Path, python: Path) -> None:
     )
     if failure:
         raise LavaError(f"Installing lava-nc {VERSION} failed: {failure}. Check the network, and try again. {_BY_HAND}")
+
+
+def _add_netx(python: Path) -> None:
+    """NetX needs none of what lava-dl declares for training, such as torch."""
+    install = python, "-I", "-m", "pip", "install", "--quiet"
+    if failure := _run(*install, "h5py", "numpy<2") or _run(*install, "--no-deps", f"lava-dl=={DL_VERSION}"):
+        raise LavaError(f"Installing lava-dl failed: {failure}. Check the network, and try again. {_BY_HAND}")
 
 
 def _pythons(store: Path) -> Iterator[Path]:

@@ -7,19 +7,20 @@ from typing import Any
 
 import numpy as np
 
+from neurodnn.converters.export import LIBRARY_BACKENDS, run_in_library
 from neurodnn.data.labels import renumbered, score
 from neurodnn.data.sources import batches
 from neurodnn.data.split import Split, as_array
 from neurodnn.data.trains import source_for
-from neurodnn.errors import NeuroDNNError
-from neurodnn.hardware.lower import lower
+from neurodnn.errors import NeuroDNNError, RangeError
 from neurodnn.ir.linear import Array
 from neurodnn.ir.network import INPUT, Network, Population, as_network
 from neurodnn.progress import task
+from neurodnn.report.cost import Cost, cost
 from neurodnn.sim import reference
 from neurodnn.sim.activity import Activity
-from neurodnn.sim.cost import clock_operations, wiring
-from neurodnn.sim.run import run
+from neurodnn.sim.cost import wiring
+from neurodnn.sim.run import BACKENDS, run
 
 MAX_RECORDED_BYTES = 1 << 32
 
@@ -46,7 +47,7 @@ class Result:
     spikes_per_sample: float
     spikes: dict[str, Array] | None = field(repr=False)
     _network: Network = field(repr=False)
-    _feedback: float = field(repr=False)
+    _totals: dict[str, Array] = field(repr=False)
     _codes: Array | None = field(repr=False)
 
     @cached_property
@@ -66,12 +67,21 @@ class Result:
         }
 
     @cached_property
+    def cost(self) -> Cost:
+        """What a sample costs on the network's target."""
+        return cost(self._network, self._totals, self.samples)
+
+    @property
     def overhead_synops(self) -> float:
-        return self._feedback + clock_operations(self._network if self._network.clock else lower(self._network))
+        return self.cost.clock_synops + self.cost.feedback_synops
 
     def figures(self) -> dict[str, Any]:
-        names = ("accuracy", "rmse", "samples", "steps", "latency", "period", "synops", "overhead_synops")
-        return {name: getattr(self, name) for name in (*names, "input_multiplies", "connection_sparsity")}
+        names = ("accuracy", "rmse", "samples", "steps", "latency", "period", "synops")
+        figures = {name: getattr(self, name) for name in (*names, "input_multiplies", "connection_sparsity")}
+        try:
+            return figures | {"overhead_synops": self.overhead_synops} | self.cost.figures()
+        except RangeError as error:  # An imported network may run here, and yet not fit its target.
+            return figures | {"cost": f"Unknown. {error}"}
 
 
 def simulate(
@@ -81,6 +91,8 @@ def simulate(
 
     Every back end gives the same spikes. `stepped=True` forbids the closed form of staged networks.
     """
+    if backend not in (backends := (*BACKENDS, *LIBRARY_BACKENDS)):
+        raise NeuroDNNError(f"There is no back end {backend!r}. Choose from {', '.join(backends)}.")
     source = source_for(as_network(network).encoder, x if y is None else (x, y), "test")
     labels: list[Array] = []
     recorded: list[Array] = []
@@ -98,12 +110,15 @@ def simulate(
                     recorded.append(network.encoder.encode(batch.x))
                 if input_spikes.size:
                     input_spikes[:] += np.count_nonzero(batch.x.reshape(-1, input_spikes.size), axis=0)
-                yield run(network, batch.x, backend, record, stepped)
+                if backend in LIBRARY_BACKENDS:
+                    yield run_in_library(network, batch.x, backend, record)
+                else:
+                    yield run(network, batch.x, backend, record, stepped)
                 advance(len(batch.x))
 
     activity = Activity.join(runs())
     output, counts = network.readout.decode(activity.voltage), wiring(network)
-    scores = {}
+    totals, scores = activity.totals | {INPUT: input_spikes}, {}
     if labels:
         truth = renumbered(np.concatenate(labels), source.classes, network.classes, (*output.shape, 1)[1])
         scores = score(output, truth, network.readout.activation == "sigmoid")
@@ -115,7 +130,7 @@ def simulate(
         network.steps,
         network.latency,
         network.period,
-        counts.synops(activity.totals | {INPUT: input_spikes}) / len(output),
+        counts.synops(totals) / len(output),
         counts.input_multiplies,
         counts.sparsity,
         sum(int(total.sum()) for total in activity.totals.values()) / len(output),
@@ -123,7 +138,7 @@ def simulate(
         if record
         else None,
         network,
-        counts.feedback_operations(activity.totals) / len(output),
+        totals,
         np.concatenate(recorded) if record else None,
     )
 

@@ -1,17 +1,20 @@
-"""Run a script in Lava's interpreter. Lava forks a process for each of its own, and can hang; none may be left."""
+"""Run a folder's script. Lava forks a process for each of its own, and can hang; none may be left."""
 
 import os
 import re
 import select
 import signal
 import subprocess
+import sys
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
+from typing import NamedTuple
 
-from neurodnn.errors import LavaError
+from neurodnn.errors import NeuroDNNError
 from neurodnn.progress import task
 
-# Lava has hung if it takes no step for this long. Building a large process graph takes minutes.
+# A script has hung if it takes no step for this long. Building a large process graph takes minutes.
 PATIENCE_SECONDS = 900
 
 # Our end of stdin closes however we exit, and then the script's whole process group goes too.
@@ -28,9 +31,24 @@ _FAILED = re.compile(rb"Traceback \(most recent call last\)")
 _LAST_WORDS_SECONDS = 2
 
 
-def run_script(python: Path, script: Path, arguments: list[str]) -> None:
+class Interpreter(NamedTuple):
+    """The command that starts a Python in which `library` can be imported, and the error for its failures."""
+
+    library: str
+    command: tuple[str | Path, ...]
+    error: type[NeuroDNNError] = NeuroDNNError
+
+
+def own_python(library: str, extra: str, *modules: str) -> Interpreter:
+    """This interpreter, provided that it has `modules`."""
+    if missing := [module for module in modules if not find_spec(module)]:
+        raise NeuroDNNError(f"Running in {library} needs {' and '.join(missing)}: pip install 'neurodnn[{extra}]'.")
+    return Interpreter(library, (sys.executable, "-P"))
+
+
+def run_script(python: Interpreter, script: Path, arguments: list[str]) -> None:
     child = subprocess.Popen(
-        [python, "-I", "-B", "-u", "-c", _LAUNCH, script.resolve(), *arguments],
+        [*python.command, "-B", "-u", "-c", _LAUNCH, script.resolve(), *arguments],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -39,7 +57,7 @@ def run_script(python: Path, script: Path, arguments: list[str]) -> None:
     )
     with child:
         try:
-            said, ended = _follow(child)
+            said, ended = _follow(child, python.library)
             status = child.wait(PATIENCE_SECONDS) if ended else None
         finally:
             _end_group(child)
@@ -47,14 +65,16 @@ def run_script(python: Path, script: Path, arguments: list[str]) -> None:
         lines = _STEP.sub(b"", said).decode(errors="replace").strip().splitlines()
         errors = [line for line in lines if re.match(r"[\w.]*(Error|Exception)\b", line)]
         cause = errors[0] if errors else lines[-1] if ended and lines else f"no progress in {PATIENCE_SECONDS} s"
-        raise LavaError(f"Lava failed to run {script}: {cause}. If the folder was changed, export it again.")
+        raise python.error(
+            f"{python.library} failed to run {script}: {cause}. If the folder was changed, export it again."
+        )
 
 
-def _follow(child: "subprocess.Popen[bytes]") -> tuple[bytes, bool]:
+def _follow(child: "subprocess.Popen[bytes]", library: str) -> tuple[bytes, bool]:
     """Read until the output ends or stalls. Return its tail, and whether it ended."""
     assert child.stdout is not None
     said, shown, patience = b"", 0, PATIENCE_SECONDS
-    with task("Running in Lava", 1000) as advance:
+    with task(f"Running in {library}", 1000) as advance:
         while select.select([child.stdout], [], [], patience)[0]:
             if not (more := os.read(child.stdout.fileno(), 1 << 16)):
                 return said, True

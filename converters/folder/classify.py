@@ -1,0 +1,72 @@
+"""Run this folder's spiking network. README.md says what must be installed.
+
+    python classify.py                         check the spikes against golden.npz
+    python classify.py inputs.npy              print a class for each sample
+    python classify.py inputs.npy -o out.npz   save the outputs too; with --record, also every spike
+
+Inputs have the form that the network was converted with.
+"""
+
+import argparse
+import sys
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+FOLDER = Path(__file__).resolve().parent
+sys.path.insert(0, str(FOLDER))
+EXPORT = import_module("host").Export.open(FOLDER)
+
+
+def classify(x: Any, record: bool = False) -> dict[str, Any]:
+    """The `output`, the read-out's `voltage` and, if recording, each population's packed spikes [N, steps, bytes].
+
+    network.json lists the steps that are `recorded`.
+    """
+    runs = list(import_module("network").run(EXPORT, EXPORT.encode(x), record))
+    results = {key: np.concatenate([part[key] for part in runs]) for key in runs[0]}
+    return {"output": EXPORT.decode(results["voltage"]), **results}
+
+
+def check_golden() -> int:
+    golden, keys = np.load(FOLDER / "golden.npz"), EXPORT.network["recorded"]
+    x = golden["inputs"]
+    results = classify(x.swapaxes(0, 1) if EXPORT.network["encoder"]["time_axis"] == 0 else x, record=True)
+    wrong = sum(int(np.unpackbits(results[key] ^ golden[key]).sum()) for key in keys)
+    wrong += int((~np.isclose(results["output"], golden["output"], rtol=1e-6, atol=1e-30)).sum())
+    print(f"{wrong} mismatches in {sum(int(np.unpackbits(golden[key]).sum()) for key in keys)} spikes")
+    return 1 if wrong else 0
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("inputs", nargs="?", type=Path, help="an .npy file, or an .npz file that holds x")
+    parser.add_argument("-o", "--output", type=Path, help="a new .npz file to write")
+    parser.add_argument("--record", action="store_true", help="save every spike too")
+    options = parser.parse_args()
+    if options.inputs is None:
+        return check_golden()
+    if options.output and options.output.exists():
+        parser.error(f"{options.output} exists. Choose another name.")
+    try:
+        x = np.load(options.inputs)
+        x = x if isinstance(x, np.ndarray) else x["x"]
+        EXPORT.encode(x)
+    except (OSError, EOFError, KeyError, ValueError) as error:
+        parser.error(str(error))
+    results, classes = classify(x, options.record), EXPORT.network["classes"]
+    if options.output:
+        np.savez_compressed(options.output, **results)
+    for output in results["output"]:
+        if output.ndim == 1 and len(output) > 1:
+            best = int(output.argmax())
+            print(repr(classes[best])[1:-1] if classes else best)
+        else:
+            print(output.tolist())
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

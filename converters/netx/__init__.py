@@ -1,0 +1,1 @@
+"""lava-dl's NetX HDF5 files, written and read."""

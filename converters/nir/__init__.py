@@ -1,0 +1,1 @@
+"""NIR graphs, written and read."""

@@ -1,0 +1,50 @@
+"""`load`: a network from any file that holds one."""
+
+from pathlib import Path
+
+from neurodnn.errors import NeuroDNNError
+from neurodnn.files import PathLike
+from neurodnn.ir import storage
+from neurodnn.ir.network import Network
+
+# The endings of files that may hold a spiking network. What a file is, though, follows from its contents.
+SUFFIXES = (".snn", ".net", ".nir", ".h5", ".hdf5")
+
+_HDF5 = b"\x89HDF\r\n\x1a\n"
+
+
+def load(path: PathLike, steps: int | None = None) -> Network:
+    """Read a saved network, a lava-dl NetX file of CUBA neurons, or a NIR graph that `export` wrote.
+
+    `steps` is the length of a NetX network's samples, for a file that gives none or another.
+    """
+    network = _imported(path, steps) if is_hdf5(path := Path(path)) else storage.load(path)
+    if steps not in (None, network.steps):
+        raise NeuroDNNError(f"{path} was made for {network.steps} steps. Leave the steps out, or convert it again.")
+    return network
+
+
+def is_hdf5(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            return file.read(len(_HDF5)) == _HDF5
+    except OSError:
+        return False
+
+
+def _imported(path: Path, steps: int | None) -> Network:
+    from neurodnn.converters.hdf5 import read_tree
+    from neurodnn.converters.netx.read import read_netx
+    from neurodnn.converters.nir.read import is_own, restored
+
+    tree = read_tree(path)
+    if "layer" in tree:
+        return read_netx(tree, path, steps)
+    if is_own(tree):
+        return restored(tree, path)
+    if "node" in tree:
+        raise NeuroDNNError(
+            f"{path} is a NIR graph of floats, which needs a time step and some data to become an integer network. "
+            "Use nd.convert(nd.from_nir(path, dt), trains), or `neurodnn convert` with --dt and --data."
+        )
+    raise NeuroDNNError(f"{path} is an HDF5 file, but neither NetX nor NIR. Give a file of one of those formats.")
