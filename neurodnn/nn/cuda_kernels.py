@@ -152,10 +152,10 @@ def _load_rows(
     first: tl.tensor, stride: tl.tensor, real: tl.tensor, count: tl.constexpr, dtype: tl.constexpr
 ) -> tl.tuple:
     """Neurons that do not exist read 1, which is safe to divide by."""
-    rows = (tl.load(first, real, 1).to(dtype),)
-    for _ in tl.static_range(count - 1):
+    rows = ()
+    for _ in tl.static_range(count):
+        rows += (tl.load(first, real, 1).to(dtype),)  # type: ignore[assignment]
         first += stride
-        rows += (tl.load(first, real, 1).to(dtype),)
     return rows
 
 

@@ -31,9 +31,10 @@ _running = Lock()
 
 def run(network: Network, x: Array, record: bool) -> Activity:
     """Simulate float32 `[N, ...]` inputs, always step by step."""
-    device, still = kernel_device(), network.encoder.encode(x[:1]).ndim == 2
+    device, still = kernel_device(), x[0].size == network.encoder.size
     try:
-        with _running, torch.inference_mode():
+        # What a graph keeps must serve later calls too, whatever the mode of this one.
+        with _running, torch.inference_mode(False):
             programs = _programs.setdefault(network, {})
             if (device, still) not in programs:
                 programs[device, still] = _Program(network, still, device)

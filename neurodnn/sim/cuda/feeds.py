@@ -1,8 +1,10 @@
-"""Projections in the kernels' terms: constants to compile for, and arrays to read."""
+"""Projections in the kernels' terms: constants to compile for, and arrays to read.
+
+The constants are dataclasses, since older Tritons cannot take nested named tuples.
+"""
 
 import math
-from dataclasses import replace
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -18,7 +20,8 @@ _MAX_LENGTH = 1 << 24
 _MAX_REACH = 1 << 30
 
 
-class Tile(NamedTuple):
+@dataclass(frozen=True)
+class Tile:
     """A program takes `rows` pixels and `width` channels of neurons that lie as `[N, pixels, channels]`."""
 
     pixels: int
@@ -39,7 +42,8 @@ class Tile(NamedTuple):
         return -(-samples * self.pixels // self.rows) * (self.channels // self.width)
 
 
-class View(NamedTuple):
+@dataclass(frozen=True)
+class View:
     """A convolution's geometry, and how its source lies in memory."""
 
     channels: int
@@ -56,10 +60,11 @@ class View(NamedTuple):
     left: int
     dilation_y: int
     dilation_x: int
-    padded: bool
+    padded: int
 
 
-class Feed(NamedTuple):
+@dataclass(frozen=True)
+class Feed:
     """On the steps [first, stop), deliver `(product * factor) >> shift` from the source's frame `step - origin`."""
 
     kind: int
@@ -72,7 +77,7 @@ class Feed(NamedTuple):
     steady: bool = False
     factor: int = 1
     shift: int = 0
-    view: View | tuple[()] = ()
+    view: View | None = None
     # A matrix product runs over `length` values, `chunk` at a time.
     length: int = 0
     chunk: int = 0
@@ -116,14 +121,14 @@ def plan(network: Network, projection: Projection, still: bool) -> tuple[Feed, T
     view, conv = _view(conv, layout), replace(conv, weight=conv.weight.astype(np.int16) // common)
     if conv.groups == conv.source[0] == conv.target[0] > 1:
         table = _padded(conv.weight.reshape(conv.target[0], -1).T, (view.taps, target.channels))
-        return feed._replace(kind=DEPTHWISE, view=view), Tile.of(target), [table]
+        return replace(feed, kind=DEPTHWISE, view=view), Tile.of(target), [table]
     weight = conv.regrouped(1).transpose(0, 2, 3, 1)
     weight = _padded(weight, (*weight.shape[:3], view.channels))
     used = weight[0].size
     chunk = next(chunk for chunk in (128, 64, 32) if -used % chunk <= used // 8 or chunk == 32)
     matrix = _padded(weight.reshape(len(weight), -1), (target.channels, round_up(used, chunk)))
     digits = [np.sign(matrix) * (abs(matrix) // BASE**place % BASE) for place in range(_digits(abs(matrix).max()))]
-    feed = feed._replace(kind=MATRIX, view=view, length=matrix.shape[1], chunk=chunk, weight_digits=len(digits))
+    feed = replace(feed, kind=MATRIX, view=view, length=matrix.shape[1], chunk=chunk, weight_digits=len(digits))
     return feed, Tile.of(target), [np.array(digits, np.int8)]
 
 
@@ -151,7 +156,7 @@ def _view(conv: Conv, source: Layout) -> View:
     strides = (1, height * width) if source.width == 1 else (channels, 1)
     kernel = conv.target[2], conv.weight[0, 0].size, conv.weight.shape[3], *conv.stride, *conv.padding, *conv.dilation
     values = channels, height, width, *strides, *kernel
-    return View._make([*map(int, values), bool(max(*conv.padding, *conv.overhang()) > 0)])
+    return View(*map(int, (*values, max(*conv.padding, *conv.overhang()) > 0)))
 
 
 def _rows(sparse: Sparse, common: int, source: Layout, target: Layout) -> list[Array]:

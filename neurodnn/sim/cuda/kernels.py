@@ -1,7 +1,8 @@
 """The `cuda` back end's two kernels. Steps count from the population's start."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
+import triton
 import triton.language as tl
 
 from neurodnn.ir import neuron
@@ -11,7 +12,8 @@ from neurodnn.sim.cuda.products import delivered, place
 _integrate, _fire = traced(neuron.integrate), traced(neuron.fire)
 
 
-class Neurons(NamedTuple):
+@dataclass(frozen=True)
+class Neurons:
     """What a population's kernel is compiled for."""
 
     channels: int
@@ -47,8 +49,8 @@ def run_population(
     subtract = _parameter(parameters[3], channel, at, neurons.axes[3])
     spike, count = u, u
     for index in tl.static_range(len(feeds)):
-        if feeds[index].steady:
-            drive += delivered(sources[index], 0, sample, pixel, channel, feeds[index], tile)
+        if _opened(feeds[index]).steady:
+            drive += delivered(sources[index], 0, sample, pixel, channel, _opened(feeds[index]), tile)
     if neurons.resumes:
         state += sample * 3 * size + at
         if begin > 0:
@@ -57,9 +59,9 @@ def run_population(
     for step in range(begin, end):
         received = drive - subtract * spike
         for index in tl.static_range(len(feeds)):
-            if not feeds[index].steady:  # noqa: SIM102 (decided at compile time, unlike the next)
-                if _during(step, feeds[index].first, feeds[index].stop, neurons.duration):
-                    received += delivered(sources[index], step, sample, pixel, channel, feeds[index], tile)
+            if not _opened(feeds[index]).steady:  # noqa: SIM102 (decided at compile time, unlike the next)
+                if _during(step, _opened(feeds[index]).first, _opened(feeds[index]).stop, neurons.duration):
+                    received += delivered(sources[index], step, sample, pixel, channel, _opened(feeds[index]), tile)
         u, v = _integrate(u, v, received, bias, neurons.decays, neurons.limit)
         firing = _during(step, neurons.opens, neurons.closes, neurons.duration)
         fired, v = _fire(v, tl.where(firing, threshold, neurons.limit))
@@ -86,6 +88,14 @@ def deliver_ahead(
     frame = (sample * (feed.stop - feed.first) + step - feed.first) * tile.pixels * tile.channels
     total = delivered(operands, step, sample, pixel, channel, feed, tile)
     tl.store(sums + frame + (pixel * tile.channels + channel), total, real)
+
+
+def _same(value: object) -> object:
+    return value
+
+
+# The compiler wants each feed of a tuple wrapped as a constant, and the interpreter wants it bare.
+_opened = triton.constexpr_function(_same)
 
 
 @kernel

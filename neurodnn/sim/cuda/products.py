@@ -53,9 +53,10 @@ def delivered(
 
 @kernel
 def _read(
-    source: tl.tensor, pixel: tl.tensor, tap: tl.tensor, channel: tl.tensor, wanted: tl.tensor, view: tl.constexpr
+    source: tl.tensor, pixel: tl.tensor, tap: tl.tensor, channel: tl.tensor, wanted: tl.tensor, feed: tl.constexpr
 ) -> tl.tensor:
     """What target pixels see through a kernel's taps."""
+    view: tl.constexpr = feed.view
     y = pixel // view.target_width * view.stride_y - view.top + tap // view.kernel_width * view.dilation_y
     x = pixel % view.target_width * view.stride_x - view.left + tap % view.kernel_width * view.dilation_x
     if view.padded:
@@ -69,15 +70,16 @@ def _matrix(
 ) -> tl.tensor:
     """One int8 product for each pair of digits. Each starts from zero, since tensor cores saturate and do not wrap."""
     total = tl.full((tile.rows, tile.width), 0, tl.int32)
-    for high in tl.static_range(feed.weight_digits):
-        for low in tl.static_range(feed.source_digits):
+    for high in tl.static_range(tl.constexpr(feed.weight_digits)):
+        for low in tl.static_range(tl.constexpr(feed.source_digits)):
             columns = weight + (high * tile.channels + channel).to(tl.int64) * feed.length
             part = tl.full((tile.rows, tile.width), 0, tl.int32)
             for first in range(0, feed.length, feed.chunk):
-                at = tl.multiple_of(first, feed.chunk) + tl.arange(0, feed.chunk)
+                at = tl.multiple_of(first, tl.constexpr(feed.chunk)) + tl.arange(0, feed.chunk)
                 tap, within = at[None, :] // feed.view.channels, at[None, :] % feed.view.channels
-                sent = _read(source, pixel, tap, within, tap < feed.view.taps, feed.view)
+                sent = _read(source, pixel, tap, within, tap < feed.view.taps, feed)
                 if feed.source_digits > 1:
+                    # Triton divides toward zero, so each digit keeps the sign.
                     sent = sent.to(tl.int32) // _BASE**low % _BASE
                 part = tl.dot(sent.to(tl.int8), tl.load(columns + at[:, None]), part, out_dtype=tl.int32)
             total += part * _BASE ** (high + low)
@@ -90,7 +92,7 @@ def _depthwise(
 ) -> tl.tensor:
     total = tl.full((tile.rows, tile.width), 0, tl.int32)
     for tap in tl.range(feed.view.taps, loop_unroll_factor=min(feed.view.taps, 4)):
-        sent = _read(source, pixel, tap, channel, channel < feed.view.channels, feed.view)
+        sent = _read(source, pixel, tap, channel, channel < feed.view.channels, feed)
         total += sent.to(tl.int32) * tl.load(weight + tap * tile.channels + channel).to(tl.int32)
     return total
 

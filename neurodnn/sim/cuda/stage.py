@@ -1,9 +1,11 @@
 """One population on the device: its weights and parameters, and the launches that run it."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import torch
+import triton.language as tl
 from torch import Tensor
 
 from neurodnn.ir.algebra import is_diagonal
@@ -80,10 +82,13 @@ class Stage:
         for link in self._links:
             feed, operands = link.feed, (trains[link.source] if link.ticks is None else link.ticks, *link.arrays)
             if self._goes_ahead(link, samples):
-                early = feed._replace(stop=feed.first + 1) if feed.steady else feed
+                early = replace(feed, stop=feed.first + 1) if feed.steady else feed
                 sums = totals.new_empty(samples, early.stop - early.first, *shape)
                 ahead.append((operands, sums, early, link.tile))
-                feed, operands = Feed(SUMS, feed.first, feed.stop, feed.first, *sums.stride()[:2], feed.steady), (sums,)
+                feed, operands = (
+                    Feed(SUMS, feed.first, feed.stop, feed.first, sums.stride(0), sums.stride(1), feed.steady),
+                    (sums,),
+                )
             feeds.append(feed)
             sources.append(operands)
         for begin in range(0, neurons.duration, self._span):
@@ -94,7 +99,7 @@ class Stage:
                     launch(operands, sums, samples, steps.start, feed, own, **own.options)
             run_population[(tile.programs(samples),)](
                 tuple(sources), self._parameters, train, state, totals, voltage, int(self._threshold), samples,
-                begin, end, tuple(feeds), neurons, tile, **tile.options,
+                begin, end, tuple(map(tl.constexpr, feeds)), neurons, tile, **tile.options,
             )  # fmt: skip
 
     def _goes_ahead(self, link: _Link, samples: int) -> bool:
