@@ -20,10 +20,10 @@ def inspect(
 ) -> None:
     """List all that keeps a model from converting, or else its populations. Of a network, estimate its fit."""
     with working(as_json) as figures:
-        from neurodnn.ir.storage import load
         from neurodnn.pipeline.inspect import inspect_model, inspect_network
+        from neurodnn.pipeline.networks import SUFFIXES, load
 
-        if saved := Path(source).suffix.lower() == ".snn":
+        if saved := Path(source).suffix.lower() in SUFFIXES:
             found = inspect_network(load(source))
         else:
             found = inspect_model(source, weights, data, None if shape is None else _shape(shape))
@@ -43,7 +43,7 @@ def report(
 ) -> None:
     """Write one self-contained HTML page on a network's accuracy, spikes, fit and cost."""
     with working(as_json) as figures:
-        from neurodnn.ir.storage import load
+        from neurodnn.pipeline.networks import load
         from neurodnn.pipeline.report import report
 
         figures.update(report(load(network), data, output, network.name))

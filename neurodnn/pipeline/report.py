@@ -19,6 +19,7 @@ from neurodnn.errors import NeuroDNNError
 from neurodnn.files import PathLike
 from neurodnn.hardware.target import target_of
 from neurodnn.ir.graph import Graph
+from neurodnn.ir.linear import Array
 from neurodnn.ir.network import CLOCK, Network, as_network
 from neurodnn.pipeline.simulate import simulate
 from neurodnn.progress import task, track
@@ -82,22 +83,27 @@ def _affordable(network: Network, budget: float, fewest: int, most: int) -> int:
 
 def _curve(network: Network, graph: Graph | None, source: Split | Stream) -> Curve | None:
     """Only a rate code has other numbers of steps. Without labels, it is scored against its own ReLU network."""
-    if graph is None or network.encoder.time_axis is not None:
-        return None
     x, y = sample(source, _affordable(network, *CURVE))
-    with torch.no_grad():
-        floats = FloatGraph(graph).outputs(x)
+    if network.encoder.time_axis is not None or (graph is None and y is None):
+        return None
     if y is not None:
-        y = renumbered(as_array(y), source.classes, network.classes, (*floats.shape, 1)[1])
-    probabilities = network.readout.activation == "sigmoid"
-    measure, reference = ("error", None) if y is None else next(iter(score(floats, y, probabilities).items()))
-    calibration = sample(source, _affordable(network, *CALIBRATION)).x
+        y = renumbered(as_array(y), source.classes, network.classes, (*network.readout.shape, 1)[0])
+    with torch.no_grad():
+        floats = FloatGraph(graph).outputs(x) if graph else np.zeros(0)
+
+    def scored(output: Array) -> tuple[str, float]:
+        if y is None:
+            return "error", Fidelity.of(output, floats).error
+        return score(output, y, network.readout.activation == "sigmoid").popitem()
+
+    calibration, points = sample(source, _affordable(network, *CALIBRATION)).x, []
     tried = sorted({network.steps, *(steps for steps in LADDER if steps <= max(16, 2 * network.steps))})
-    points = []
     for steps in track(tried, "Trying other numbers of steps"):
-        # The target's ranges may not allow this many.
+        # The network may be no rate code, and the target's ranges may not allow this many.
         with suppress(NeuroDNNError):
             result = simulate(retimed(network, steps, calibration), array_split(x))
-            scores = {} if y is None else score(result.output, y, probabilities)
-            points.append(Point(steps, result.synops, scores.get(measure, Fidelity.of(result.output, floats).error)))
-    return Curve(measure, len(x), points, reference)
+            measure, value = scored(result.output)
+            points.append(Point(steps, result.synops, value))
+    if len(points) < 2:
+        return None
+    return Curve(measure, len(x), points, scored(floats)[1] if graph and y is not None else None)
