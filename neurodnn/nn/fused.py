@@ -1,8 +1,5 @@
 """`run_neurons`, and the fused kernels as torch custom operators."""
 
-import os
-from collections.abc import Callable
-from threading import Lock
 from typing import Any
 
 import numpy as np
@@ -13,13 +10,7 @@ from neurodnn.ir.linear import Array
 from neurodnn.nn import cuda
 from neurodnn.nn.dynamics import SURROGATES, Neurons, Rules
 from neurodnn.nn.plain import run_plain
-
-# Below this many values, starting threads costs more than it saves.
-_PARALLEL_VALUES = 1 << 16
-# numba's threads serve one caller at a time, and do not survive a fork. Whoever cannot have them works alone.
-_threads = Lock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: _threads.acquire(blocking=False))
+from neurodnn.nn.threads import parts_for, share
 
 
 def run_neurons(
@@ -65,7 +56,7 @@ def _forward(x: Tensor, neurons: Tensor, state: Tensor, steps: int, flags: list[
 
     out, last = _outputs(x, neurons, state, steps, flags)
     arguments = _array(x), _array(neurons), np.array([*flags, 0]), _array(state), _array(out), _array(last)
-    _share(kernels.forward, kernels.forward_in_parallel, _parts(out.numel()), arguments)
+    share(kernels.forward, kernels.forward_in_parallel, parts_for(out.numel()), arguments)
     return out, last
 
 
@@ -80,11 +71,11 @@ def _backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     from neurodnn.nn import kernels
 
-    parts = _parts(steps * x[0].numel())
+    parts = parts_for(steps * x[0].numel())
     by_x, by_neurons, by_state = torch.empty_like(x), neurons.new_zeros(parts, *neurons.shape), torch.empty_like(state)
     given = _array(x), _array(neurons), np.array(flags), _array(state), steps
     arguments = *given, *map(_array, (by_out, by_last, by_x, by_neurons, by_state))
-    _share(kernels.backward, kernels.backward_in_parallel, parts, arguments)
+    share(kernels.backward, kernels.backward_in_parallel, parts, arguments)
     return by_x, by_neurons.sum(0), by_state
 
 
@@ -112,18 +103,3 @@ _backward.register_kernel("cuda", cuda.backward)
 
 def _array(values: Tensor) -> Array:
     return (values.view(torch.int16) if values.dtype == torch.bfloat16 else values).detach().numpy()
-
-
-def _parts(values: int) -> int:
-    return torch.get_num_threads() if values >= _PARALLEL_VALUES else 1
-
-
-def _share(alone: Callable[..., None], together: Callable[..., None], parts: int, arguments: tuple[Any, ...]) -> None:
-    if parts == 1 or not _threads.acquire(blocking=False):
-        return alone(0, 1, *arguments)
-    try:
-        return together(parts, arguments)
-    finally:
-        _threads.release()
-        if torch.get_num_threads() != parts:  # numba sets OpenMP's count when it first starts its threads.
-            torch.set_num_threads(parts)

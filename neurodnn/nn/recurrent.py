@@ -11,6 +11,7 @@ from torch.autograd.function import once_differentiable
 from neurodnn.errors import NeuroDNNError
 from neurodnn.nn.dynamics import Neurons, Rules
 from neurodnn.nn.fused import flags_of, run_neurons
+from neurodnn.nn.sparse import is_matrix
 
 
 def run_recurrent(
@@ -19,8 +20,7 @@ def run_recurrent(
     """As `run_neurons`, with `feedback(last spikes)` added to each step's input."""
     if state is None:
         state = x.new_zeros(3, *x.shape[1:], dtype=torch.promote_types(x.dtype, torch.float32))
-    if _is_dense(feedback, x):
-        assert isinstance(feedback, nn.Linear)
+    if isinstance(feedback, nn.Linear) and is_matrix(feedback, x) and feedback.weight.shape == x.shape[2:] * 2:
         table = torch.stack([torch.as_tensor(value, dtype=x.dtype).expand(x.shape[2]) for value in neurons])
         x = x if feedback.bias is None else x + feedback.bias
         out, last = _Dense.apply(x, feedback.weight, table, state, flags_of(rules))
@@ -42,16 +42,6 @@ def _fed(feedback: Callable[[Tensor], Tensor], spikes: Tensor) -> Tensor:
             f"The recurrent connections do not map spikes {list(spikes.shape)} to currents of that shape: {error}. "
             "Give them as many inputs and outputs as there are neurons."
         ) from error
-
-
-def _is_dense(feedback: Any, x: Tensor) -> bool:
-    """Whether it is a plain matrix for the CPU's kernels. Hooks, such as pruning's, need the module to be called."""
-    return (
-        type(feedback) is nn.Linear
-        and not (feedback._forward_pre_hooks or feedback._forward_hooks or torch.compiler.is_compiling())
-        and (x.device.type, x.dtype, feedback.weight.dtype) == ("cpu", torch.float32, torch.float32)
-        and feedback.weight.shape == x.shape[2:] * 2
-    )
 
 
 class _Dense(torch.autograd.Function):

@@ -10,10 +10,14 @@ from neurodnn.errors import NeuroDNNError
 from neurodnn.ir.validate import MAX_STEPS
 from neurodnn.nn.checks import check_state, numbers, trains
 from neurodnn.nn.layers import Neuron
+from neurodnn.nn.sparse import applied
 
 
 class OverTime(nn.Sequential):
-    """Applies torch layers to every step of `[time, N, ...]`, as one batch. Batch norm's statistics span the steps."""
+    """Applies torch layers to every step of `[time, N, ...]`, as one batch. Batch norm's statistics span the steps.
+
+    On the CPU, a linear layer with sparse input does work only for the spikes.
+    """
 
     def __init__(self, *layers: Any) -> None:
         super().__init__(*layers)
@@ -21,7 +25,9 @@ class OverTime(nn.Sequential):
             raise NeuroDNNError(f"{timed[0]} runs over time itself. Put it after OverTime, and not inside.")
 
     def forward(self, x: Tensor) -> Tensor:
-        frames: Tensor = super().forward(trains(self, x).flatten(0, 1))
+        frames = trains(self, x).flatten(0, 1)
+        for layer in self:
+            frames = applied(layer, frames)
         return frames.unflatten(0, x.shape[:2])
 
 
