@@ -33,12 +33,16 @@ class Statistics:
 
     def best_step(self, levels: float) -> Tensor:
         """The value of one spike that gives the least squared error, rounding and clipping together."""
-        values = (torch.arange(BINS) + 0.5) / BINS
-        steps = torch.arange(1, CANDIDATES + 1)[:, None] / (CANDIDATES * levels)
-        clipped = (values - steps * levels).clamp(min=0)
+        values, histogram = (torch.arange(BINS) + 0.5) / BINS, self.histogram.float()
+        ceilings = torch.arange(1, 2 * CANDIDATES + 1) / CANDIDATES
+        steps = ceilings[:, None] / levels
+        clipped = (values - ceilings[:, None]).clamp(min=0)
         # Rounding is taken as uniform noise above half a step, since the bins cannot resolve many levels.
         rounded = torch.where(values < steps / 2, values**2, steps**2 / 12)
-        error = self.histogram.float() @ torch.where(clipped > 0, clipped**2, rounded).T
+        error = histogram @ torch.where(clipped > 0, clipped**2, rounded).T
+        # As much data again would bring about one value above the largest seen, by an exponential tail.
+        tail = (histogram @ values / histogram.sum(1).clamp(min=1) / 2).clamp(min=1e-3)[:, None]
+        error += (((1 - ceilings).clamp(min=0) + tail) ** 2 + tail**2) * ((1 - ceilings).clamp(max=0) / tail).exp()
         return (steps[error.argmin(1), 0] * (self.high - self.low)).clamp(min=1e-20)
 
 
