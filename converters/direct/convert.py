@@ -11,6 +11,7 @@ from torch import nn
 
 from neurodnn.converters.direct.capture import Captured, Formed, capture_step
 from neurodnn.converters.direct.floats import Measured, measure
+from neurodnn.converters.direct.groups import grouped
 from neurodnn.converters.direct.integers import build
 from neurodnn.converters.direct.plan import Unit, plan
 from neurodnn.converters.evaluate import tensor
@@ -22,6 +23,7 @@ from neurodnn.data.split import Data, array_split
 from neurodnn.errors import ConversionError, NeuroDNNError, UnsupportedModelError
 from neurodnn.hardware.target import Target
 from neurodnn.ir.coding import FOREIGN_SCALE, Encoder, activate
+from neurodnn.ir.graph import Graph
 from neurodnn.ir.linear import Array
 from neurodnn.ir.network import INPUT, Network
 from neurodnn.nn.form import Form, read_for
@@ -54,6 +56,7 @@ def convert_direct(
         measured = measure(units, frames, form.steps)
         floats = measured.values[units[-1].name].reshape(len(x), *graph.output_shape)
         error = _check(model, form, captured, frames[:CHECKED_SAMPLES], floats[:CHECKED_SAMPLES])
+        units, measured = grouped(units, measured, form.steps)
         samples = frames.reshape(len(x), *encoder.sample_shape)
         rates = {name: counts.mean(0) / form.steps for name, counts in measured.values.items()}
         rates[INPUT] = encoder.encode(samples).reshape(-1, encoder.size).mean(0)
@@ -68,6 +71,16 @@ def convert_direct(
     _judge(fidelity, layers)
     ledger = {"samples": len(x), "stages": stages, "layers": layers, "headroom": headroom}
     return network, data.classes, ledger | {"float_multiplies": prepared.multiplies}
+
+
+def planned_graph(module: nn.Module, data: Any) -> Graph:
+    """The nodes that become populations, for `inspect`. Raises what `convert_direct` would for the model's form."""
+    with torch.random.fork_rng(devices=[]):
+        model = Formed(module)
+        form = model.form = read_for(model, data, None, _read)[0]
+        captured = capture_step(model, form)
+    names = {unit.name for unit in plan(captured.graph, captured.marks, form.steps, binary_input=True)}
+    return replace(captured.graph, nodes=tuple(node for node in captured.graph.nodes if node.name in names))
 
 
 def _read(calibration: Any) -> Data:

@@ -50,7 +50,7 @@ def _run(units: list[Unit], x: Tensor, steps: int) -> Iterator[tuple[Unit, Tenso
             if path not in loops:
                 received += _arriving(unit, path, trains[path.source], steps)
         if unit.threshold is not None:
-            subtract = tensor(unit.threshold) * unit.subtracts
+            subtract = tensor(unit.threshold * unit.subtracts)
             neurons = Neurons(unit.keep_current, unit.keep_voltage, tensor(unit.threshold), subtract, bias)
             if loops:
                 feedback = partial(_fed_back, unit, [(path, tensor(path.map.weight)) for path in loops])
@@ -80,5 +80,5 @@ def _fed_back(unit: Unit, loops: list[tuple[Path, Tensor]], spikes: Tensor) -> T
     return torch.stack([project(path.map, weight, spikes, unit.shape).flatten(1) for path, weight in loops]).sum(0)
 
 
-def _leaky(x: Tensor, keep: float) -> Tensor:
+def _leaky(x: Tensor, keep: float | Array) -> Tensor:
     return run_neurons(x, Neurons(keep_voltage=keep), Rules(fires=False))[0]

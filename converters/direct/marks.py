@@ -97,7 +97,7 @@ def marked(call: Call) -> Value:
         graph.echoes[number] = echo.node
         return echo
     layer = graph.marker.neurons[number]
-    current, voltage, threshold = (np.broadcast_to(constant(v), x.shape[1:]).ravel() for v in layer.neurons()[:3])
+    current, voltage, threshold = (np.broadcast_to(constant(v), x.shape[1:]).flatten() for v in layer.neurons()[:3])
     graph.label = graph.marker.names[layer] or "neurons"
     mark = Mark(keeps=(current, voltage), to_zero=layer.rules.to_zero)
     out = graph.relay(x, shape, replace(mark, threshold=threshold) if layer.fires else mark)

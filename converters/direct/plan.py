@@ -5,6 +5,7 @@ Delays and leaky sums are linear, so they move through the weights to the popula
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -35,7 +36,8 @@ class Path:
 class Unit:
     """The neuron of `nn/dynamics.py`, which resets to zero. It subtracts `subtracts` times its threshold.
 
-    `threshold` and `bias` have one value a neuron. The read-out has no threshold, and adds `bias` once, at the end.
+    `threshold` and `bias` have one value a neuron, and so may the decays until `grouped` has split the unit.
+    The read-out has no threshold, and adds `bias` once, at the end.
     """
 
     name: str
@@ -43,10 +45,10 @@ class Unit:
     shape: Shape
     paths: tuple[Path, ...]
     bias: Array
-    keep_current: float = 0.0
-    keep_voltage: float = 0.0
+    keep_current: Any = 0.0
+    keep_voltage: Any = 0.0
     threshold: Array | None = None
-    subtracts: float = 0.0
+    subtracts: Any = 0.0
 
 
 def plan(graph: Graph, marks: dict[str, Mark], steps: int, binary_input: bool) -> list[Unit]:
@@ -92,11 +94,12 @@ def _paths(layer: Layer, passing: dict[str, list[Path]]) -> list[Path]:
 
 
 def _firing(layer: Layer, paths: list[Path], mark: Mark) -> Unit:
-    current, voltage = (_uniform(values, layer) for values in mark.keeps)
+    recurrent = any(path.source == layer.name for path in paths)
+    current, voltage = (k if _varies(k) and not recurrent else _uniform(k, layer) for k in mark.keeps)
     shared = _shared_keeps(layer, paths)
     # A bias that is added after a leaky integrator skips the current, as the chip's own bias does.
     late = [p for p in paths if p.keeps != shared]
-    keeps = [keep for keep in (*shared, current) if keep]
+    keeps = [keep for keep in (*shared, current) if np.any(keep)]
     if len(keeps) > 1 or any(p.keeps or p.delay for p in late):
         raise UnsupportedModelError(
             f"{layer.origin} has more leaky sums before it than the chip's one current. Remove the LI layer."
@@ -160,10 +163,14 @@ def _shared_keeps(node: Node, paths: list[Path]) -> tuple[float, ...]:
     return found.pop()
 
 
+def _varies(keeps: Array) -> bool:
+    return bool(np.ptp(keeps) * FULL_DECAY > 1)
+
+
 def _uniform(keeps: Array, node: Node) -> float:
-    if np.ptp(keeps) * FULL_DECAY > 1:
+    if _varies(keeps):
         raise UnsupportedModelError(
-            f"{node.origin} has decays from {keeps.min():g} to {keeps.max():g}, but the neurons of a population share "
-            "theirs. Train it with one decay for the layer."
+            f"{node.origin} has decays from {keeps.min():g} to {keeps.max():g}, but a recurrent layer or an integrator "
+            "must be one population, whose neurons share theirs. Train it with one decay for the layer."
         )
     return float(keeps.mean())

@@ -61,6 +61,18 @@ class BatchFirst(nn.Module):
         return self.form.taken([out])[0] if isinstance(out, Tensor) else out
 
 
+def batch_first(model: nn.Module, data: Any) -> tuple[nn.Module, Data]:
+    """Any model and its data, as the training loop takes them. `as_written` gives the model back."""
+    if not is_spiking(model):
+        return model, as_data(data)
+    form, shaped = read_for(model, data)
+    return BatchFirst(model, form), shaped
+
+
+def as_written(model: nn.Module) -> nn.Module:
+    return model.model if isinstance(model, BatchFirst) else model
+
+
 def is_spiking(model: nn.Module) -> bool:
     return any(isinstance(module, Timed) for module in model.modules())
 

@@ -1,5 +1,6 @@
 """`run_neurons`, and the fused kernels as torch custom operators."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ from neurodnn.nn import cuda
 from neurodnn.nn.dynamics import SURROGATES, Neurons, Rules
 from neurodnn.nn.plain import run_plain
 from neurodnn.nn.threads import parts_for, share
+
+_HUGE_BYTES, _LINE_BYTES = 1 << 22, 64
 
 
 def run_neurons(
@@ -33,7 +36,10 @@ def run_neurons(
     def flat(values: Tensor) -> Tensor:
         return values.permute(order).reshape(*values.shape[:2], -1).contiguous()
 
-    table = torch.stack([value.expand(1, 1, *x.shape[2:]).permute(order) for value in neurons]).flatten(1)
+    # Values that all neurons share are spread out only inside the operators, so that the backward pass keeps no copies.
+    sample = x.shape[2:] if any(value.ndim for value in neurons) else [1] * (x.ndim - 2)
+    table = torch.stack([value.expand(1, 1, *sample).permute(order) for value in neurons]).flatten(1)
+    table = table.expand(-1, math.prod(x.shape[2:]))
     first = x.new_empty(0, 0, 0, dtype=wide) if state is None else flat(state)
     out, last = _forward(flat(x), table, first, steps, flags_of(rules))
     return out.view(steps, *shape).permute(back), None if state is None else last.view(3, *shape).permute(back)
@@ -54,8 +60,8 @@ def flags_of(rules: Rules) -> list[int]:
 def _forward(x: Tensor, neurons: Tensor, state: Tensor, steps: int, flags: list[int]) -> tuple[Tensor, Tensor]:
     from neurodnn.nn import kernels  # numba is slow to import
 
-    out, last = _outputs(x, neurons, state, steps, flags)
-    arguments = _array(x), _array(neurons), np.array([*flags, 0]), _array(state), _array(out), _array(last)
+    out, last = _empty((steps, *x.shape[1:]), x.dtype), torch.empty_like(state)
+    arguments = _array(x), _array(neurons.contiguous()), np.array([*flags, 0]), _array(state), _array(out), _array(last)
     share(kernels.forward, kernels.forward_in_parallel, parts_for(out.numel()), arguments)
     return out, last
 
@@ -72,8 +78,9 @@ def _backward(
     from neurodnn.nn import kernels
 
     parts = parts_for(steps * x[0].numel())
-    by_x, by_neurons, by_state = torch.empty_like(x), neurons.new_zeros(parts, *neurons.shape), torch.empty_like(state)
-    given = _array(x), _array(neurons), np.array(flags), _array(state), steps
+    by_x, by_state = _empty(x.shape, x.dtype), torch.empty_like(state)
+    by_neurons = neurons.new_zeros(parts, *neurons.shape)
+    given = _array(x), _array(neurons.contiguous()), np.array(flags), _array(state), steps
     arguments = *given, *map(_array, (by_out, by_last, by_x, by_neurons, by_state))
     share(kernels.backward, kernels.backward_in_parallel, parts, arguments)
     return by_x, by_neurons.sum(0), by_state
@@ -81,7 +88,7 @@ def _backward(
 
 @_backward.register_fake
 def _gradients(x: Tensor, neurons: Tensor, state: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
-    return torch.empty_like(x), torch.empty_like(neurons), torch.empty_like(state)
+    return torch.empty_like(x), neurons.new_empty(neurons.shape), torch.empty_like(state)
 
 
 def _keep(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
@@ -97,8 +104,18 @@ def _differentiate(ctx: Any, by_out: Tensor, by_last: Tensor) -> tuple[Tensor | 
 
 
 _forward.register_autograd(_differentiate, setup_context=_keep)
-_forward.register_kernel("cuda", cuda.forward)
-_backward.register_kernel("cuda", cuda.backward)
+_forward.register_kernel("cuda", lambda x, neurons, *rest: cuda.forward(x, neurons.contiguous(), *rest))
+_backward.register_kernel("cuda", lambda x, neurons, *rest: cuda.backward(x, neurons.contiguous(), *rest))
+
+
+def _empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """NumPy, unlike torch, asks for huge pages. Faulting in small ones takes longer than the kernels do."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < _HUGE_BYTES:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    spare = np.empty(size + _LINE_BYTES, np.uint8)
+    storage = torch.from_numpy(spare[-spare.ctypes.data % _LINE_BYTES :][:size]).untyped_storage()
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape)
 
 
 def _array(values: Tensor) -> Array:

@@ -12,6 +12,8 @@ from neurodnn.sim.cpu.lanes import F32, I8, I16, I32, Lanes, Memory, Variable, b
 # A block's parameters, state and gradients fit the first-level cache. Its rows are a line apart, so as not to collide.
 BLOCK = 512
 ROW = BLOCK + LANES
+# Memory is asked for this many steps early.
+_AHEAD = 2
 # `flags` holds the fields of Rules, and then whether the parameters want gradients.
 _FIRES, _TO_ZERO, _SURROGATE, _THROUGH_RESET, _LIMIT, _LEARNS = range(6)
 
@@ -112,8 +114,8 @@ def advance(
     with loop(0, steps) as step:
         frame, result = x + step * stride, out + step * out_stride
         for at, _, v, spike in _step(frame, neurons, size, flags, count, live):
-            _prefetch(frame + stride, at)
-            _prefetch(result + out_stride, at)
+            _prefetch(frame, at + stride * _AHEAD)
+            _prefetch(result, at + out_stride * _AHEAD)
             _write(result, at, spike.where(fires, v))
 
 
@@ -126,7 +128,7 @@ def retrace(
     with loop(0, steps) as step:
         frame, trace = x + step * stride, traces + step * (4 * ROW)
         for at, before, v, _ in _step(frame, neurons, size, flags, count, live):
-            _prefetch(frame + stride, at)
+            _prefetch(frame, at + stride * _AHEAD)
             trace.store(at + 3 * ROW, v)
             with when(learns):
                 for row, value in enumerate(before):
@@ -142,8 +144,8 @@ def steps_back(
         step = steps - done - 1
         given, found, trace = by_out + step * out_stride, by_x + step * stride, traces + step * (4 * ROW)
         for at in _step_back(given, neurons, size, flags, count, trace, later, stride <= 0, found, by_neurons):
-            _prefetch(given, at - out_stride)
-            _prefetch(found, at - stride)
+            _prefetch(given, at - out_stride * _AHEAD)
+            _prefetch(found, at - stride * _AHEAD)
 
 
 def _step_back(

@@ -50,10 +50,10 @@ def mlp(*middle, head=None):
     return nn.Sequential(nn.Linear(12, 24), *middle, nn.Linear(24, 5), *([] if head is None else [head]))
 
 
-def cnn():
+def cnn(**options):
     return nn.Sequential(
         OverTime(nn.Conv2d(2, 4, 3, padding=1), nn.BatchNorm2d(4)),
-        LIF(threshold=torch.rand(4, 1, 1) + 0.5),
+        LIF(threshold=torch.rand(4, 1, 1) + 0.5, **options),
         OverTime(nn.MaxPool2d(2), nn.Conv2d(4, 6, 3, padding=1), nn.AvgPool2d(2)),
         IF(),
         OverTime(nn.Flatten(), nn.Dropout(), nn.Linear(24, 5)),
@@ -82,6 +82,8 @@ MODELS = {
     "signed spikes": (lambda: mlp(LIF()), TRAIN - TRAIN.flip(0)),
     "subtract": (lambda: mlp(LIF(0.8, reset="subtract"), nn.Linear(24, 24), IF(2, reset="subtract")), TRAIN),
     "thresholds": (lambda: mlp(LIF(torch.full((24,), 0.8), torch.rand(24) + 0.4, learn_threshold=True)), TRAIN),
+    "decays": (lambda: mlp(LIF(torch.rand(24) / 2 + 0.5), nn.Linear(24, 24), CubaLIF([0.2, 0.9] * 12)), TRAIN),
+    "decays by channel": (lambda: cnn(decay=torch.rand(4, 1, 1), reset="subtract"), IMAGES),
     "recurrent": (lambda: mlp(CubaLIF(0.6, recurrent=nn.Linear(24, 24))), TRAIN),
     "recurrent subtract": (lambda: mlp(LIF(0.6, 2, reset="subtract", recurrent=24)), real(T, N, 12)),
     "delays": (lambda: mlp(Delay(2), LIF(), Delay(torch.arange(24) % 3)), real(T, N, 12)),
@@ -172,6 +174,15 @@ def test_steps_repeat_still_samples_and_mean_and_std_fold_in():
     assert error(network, model, x.expand(6, *x.shape), x * std + mean) < 0.1
     with pytest.raises(nd.NeuroDNNError, match="no time axis"):
         nd.convert(model, x)
+
+
+@pytest.mark.filterwarnings("ignore:Rounding changes")
+@pytest.mark.parametrize("name", ["recurrent subtract", "delays"])
+def test_lava_gives_the_same_spikes(lava, name, tmp_path):
+    network = nd.convert(*made(name))
+    nd.export(network, tmp_path / "out")
+    checked = nd.verify(tmp_path / "out")
+    assert (checked.mismatches, checked.spikes > 100) == (0, True)
 
 
 def looped(x, a, b, c):
