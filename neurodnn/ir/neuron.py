@@ -32,4 +32,6 @@ def _decayed(x: Any, decay: Any) -> Any:
     if isinstance(decay, int) and decay in (0, FULL_DECAY):
         return 0 if decay else x
     keep, sign = FULL_DECAY - decay, x >> 31
+    if isinstance(decay, int) and decay in (1, FULL_DECAY - 1):
+        return (x + (sign & 4095)) >> 12 if keep == 1 else x - ((x + 4095 - (sign & 4095)) >> 12)
     return (x >> 12) * keep + (((x & 4095) * keep + (sign & 4095)) >> 12)

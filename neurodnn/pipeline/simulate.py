@@ -1,6 +1,6 @@
 """`simulate`: a network on any amount of data, a batch at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -41,14 +41,31 @@ class Result:
     steps: int
     latency: int
     period: int
-    synops: float
-    input_multiplies: int
-    connection_sparsity: float
-    spikes_per_sample: float
     spikes: dict[str, Array] | None = field(repr=False)
     _network: Network = field(repr=False)
-    _totals: dict[str, Array] = field(repr=False)
+    _fired: Mapping[str, Array] = field(repr=False)
+    _input_spikes: Array = field(repr=False)
     _codes: Array | None = field(repr=False)
+
+    @cached_property
+    def _totals(self) -> dict[str, Array]:
+        return {**self._fired, INPUT: self._input_spikes}
+
+    @cached_property
+    def synops(self) -> float:
+        return wiring(self._network).synops(self._totals) / self.samples
+
+    @property
+    def input_multiplies(self) -> int:
+        return wiring(self._network).input_multiplies
+
+    @property
+    def connection_sparsity(self) -> float:
+        return wiring(self._network).sparsity
+
+    @property
+    def spikes_per_sample(self) -> float:
+        return sum(int(total.sum()) for total in self._fired.values()) / self.samples
 
     @cached_property
     def voltages(self) -> dict[str, Array] | None:
@@ -97,7 +114,7 @@ def simulate(
     labels: list[Array] = []
     recorded: list[Array] = []
     input_spikes = np.zeros(network.encoder.size * network.encoder.spiking, np.int64)
-    sample_bytes = sum(p.size * len(p.firing) for p in network.populations) * record
+    sample_bytes = sum(p.size * len(p.firing) for p in network.populations if record)
 
     def runs() -> Iterator[Activity]:
         seen, known = 0, len(source) if isinstance(source, Split) else None
@@ -117,8 +134,7 @@ def simulate(
                 advance(len(batch.x))
 
     activity = Activity.join(runs())
-    output, counts = network.readout.decode(activity.voltage), wiring(network)
-    totals, scores = activity.totals | {INPUT: input_spikes}, {}
+    output, scores = network.readout.decode(activity.voltage), {}
     if labels:
         truth = renumbered(np.concatenate(labels), source.classes, network.classes, (*output.shape, 1)[1])
         scores = score(output, truth, network.readout.activation == "sigmoid")
@@ -130,15 +146,12 @@ def simulate(
         network.steps,
         network.latency,
         network.period,
-        counts.synops(totals) / len(output),
-        counts.input_multiplies,
-        counts.sparsity,
-        sum(int(total.sum()) for total in activity.totals.values()) / len(output),
         {p.name: _timeline(network, p, p.firing, activity.trains[p.name]) for p in network.populations}
         if record
         else None,
         network,
-        totals,
+        activity.totals,
+        input_spikes,
         np.concatenate(recorded) if record else None,
     )
 

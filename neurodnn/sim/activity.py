@@ -1,6 +1,7 @@
 """What every back end returns."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from itertools import chain, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -14,21 +15,22 @@ class Activity(NamedTuple):
     # The read-out population's last voltage, [N, size].
     voltage: Array
     # Each neuron's spikes over the whole batch, [size], by population.
-    totals: dict[str, Array]
+    totals: Mapping[str, Array]
     # Boolean [firing steps, N, size] by population, when recorded.
     trains: dict[str, Array]
 
     @staticmethod
     def join(parts: Iterable["Activity"]) -> "Activity":
         """Join consecutive batches, holding only one's totals at a time."""
+        first, *second = islice(parts := iter(parts), 2)
+        if not second:
+            return first
         voltages, recordings = [], []
         totals: dict[str, Array] = {}
-        for part in parts:
+        for part in chain([first], second, parts):
             voltages.append(part.voltage)
             recordings.append(part.trains)
             for name, total in part.totals.items():
                 totals[name] = np.add(totals[name], total, dtype=np.int64) if name in totals else total
-        if len(voltages) == 1:
-            return part
         trains = {name: np.concatenate([trains[name] for trains in recordings], 1) for name in recordings[0]}
         return Activity(np.concatenate(voltages), totals, trains)

@@ -1,17 +1,21 @@
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from networks import inputs, staged_network, wild_network
+from networks import inputs, recurrent_network, staged_network, wild_network
 
 from neurodnn import NeuroDNNError
 from neurodnn.ir.coding import Encoder, Readout
 from neurodnn.ir.linear import Dense
 from neurodnn.ir.network import INPUT, Network, Population, Projection
+from neurodnn.ir.neuron import integrate
+from neurodnn.sim.cpu import stepped
 from neurodnn.sim.cpu.closed import ClosedForm, has_closed_form
+from neurodnn.sim.cpu.stepped import Stepped, can_step
 from neurodnn.sim.run import run
 
 SEEDS = st.integers(0, 2**32)
@@ -41,6 +45,26 @@ def test_cpu_gives_the_reference_spikes_for_input_that_changes(seed, count):
     network = wild_network(seed)
     x = inputs(network, count * network.encoder.duration, seed).reshape(count, -1, *network.encoder.shape)
     assert_same(run(network, x, "cpu", record=True), run(network, x, "reference", record=True))
+    spikes = np.float32(x > 0.6) / 255
+    assert_same(run(network, spikes, "cpu", record=True), run(network, spikes, "reference", record=True))
+
+
+@settings(max_examples=40)
+@given(SEEDS, st.sampled_from([wild_network, staged_network, recurrent_network]))
+def test_threads_that_share_a_sample_give_the_same_spikes(seed, make):
+    network = make(seed)
+    x = np.random.default_rng(seed).integers(0, 2, (2, *network.encoder.sample_shape)).astype(np.float32)
+    if can_step(network):
+        with patch.object(stepped, "_WAKING", 1):
+            got = Stepped(network, False)(network.encoder.encode(x), True, threads=4)
+        assert_same(got, run(network, x, "reference", record=True))
+
+
+@given(st.integers(-(2**29), 2**29))
+def test_the_short_forms_of_a_decay_are_the_general_one(value):
+    for decays in ((0, 4096), (1, 4095), (4095, 1), (4096, 0)):
+        x = np.array([value, value >> 12, value & -4096])
+        assert np.array_equal(*(integrate(x, x, 0 * x, 0, d, 2**29 - 1) for d in (decays, np.array(decays))))
 
 
 @settings(max_examples=100)

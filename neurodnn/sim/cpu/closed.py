@@ -17,7 +17,7 @@ from neurodnn.ir.validate import largest_sums
 from neurodnn.sim.activity import Activity
 from neurodnn.sim.cpu.jit import LANES, kernel
 from neurodnn.sim.cpu.lanes import F64, I16, I32, Lanes, Memory, Variable, emitted, loop, zeros
-from neurodnn.sim.cpu.layout import Layout
+from neurodnn.sim.cpu.layout import Layout, Unpacked
 from neurodnn.sim.cpu.multiply import InputProduct, Product, new_values
 
 
@@ -47,11 +47,11 @@ class ClosedForm:
             if result is None:
                 return None
             counts[name], total, sums = result
-            totals[name] = stage.layout.unpack(total)
+            totals[name] = stage.layout, total
             if name == self._readout.name:
-                received = stage.layout.unpack(sums[: len(codes)]).astype(np.int64)
+                received = stage.layout.unpack(sums).astype(np.int64)
             counts = {source: held for source, held in counts.items() if self._last_reader.get(source) != name}
-        return Activity(_rest(self._readout) + WEIGHT_UNIT * received, totals, {})
+        return Activity(_rest(self._readout) + WEIGHT_UNIT * received, Unpacked(totals), {})
 
 
 def _is_counter(network: Network, population: Population) -> bool:
@@ -145,9 +145,9 @@ class _Counter:
         assert sums is not None
         if self._magnitudes:
             # Excitation totals (magnitude + sum) / 2 and inhibition (magnitude - sum) / 2, whatever their order.
-            magnitude = sum(np.abs(p(counts[p.projection.source])[:samples], dtype=np.int64) for p in self._magnitudes)
+            magnitude = sum(np.abs(p(counts[p.projection.source]), dtype=np.int64) for p in self._magnitudes)
             up, down = 2 * self._room
-            if (magnitude + sums[:samples] > up).any() or (magnitude - sums[:samples] > down).any():
+            if (magnitude + sums > up).any() or (magnitude - sums > down).any():
                 return None
         out, totals = new_values(self.layout, samples), np.zeros(sums.shape[1:], np.int32)
         in_range = _count(sums, samples, self._room, self._line, self._steps, out, totals)

@@ -16,7 +16,8 @@ FEATURES = binding.get_host_cpu_features()
 ROWS = 8 if FEATURES.get("avx512bw") else 4
 
 # numba's cache notices changes to a kernel's own file only, so the checksum of the shared ones goes in its name.
-_SHARED = Path(neuron.__file__), *(Path(__file__).with_name(f"{name}.py") for name in ("jit", "lanes", "step_kernel"))
+_SHARED = [Path(neuron.__file__)]
+_SHARED += [Path(__file__).with_name(f"{name}.py") for name in ("jit", "lanes", "stage_parts", "tables")]
 _SOURCES = zlib.crc32(b"".join(map(Path.read_bytes, _SHARED)))
 
 

@@ -104,6 +104,7 @@ class Lanes:
     __add__: Any = partialmethod(_operate, "add")
     __radd__ = __add__
     __sub__: Any = partialmethod(_operate, "sub")
+    __floordiv__: Any = partialmethod(_operate, "udiv")
     __and__: Any = partialmethod(_operate, "and_")
     __lshift__: Any = partialmethod(_operate, "shl")
     __rshift__: Any = partialmethod(_operate, "ashr")
@@ -129,6 +130,14 @@ class Memory:
     def load(self, index: Any = 0, count: int | None = None) -> Lanes:
         pointer = (self + index).view(_vector(self.element, count)).pointer
         return Lanes(self.builder, self.builder.load(pointer, align=1))
+
+    def at(self, address: Lanes, element: Any) -> "Memory":
+        """Other memory, by its address."""
+        return Memory(self.builder, self.builder.inttoptr(address.value, element.as_pointer()), element)
+
+    def fetch_add(self, amount: int) -> Lanes:
+        """Add to the first element atomically, and give what it held. Threads see all that was written before."""
+        return Lanes(self.builder, self.builder.atomic_rmw("add", self.pointer, self.element(amount), "acq_rel"))
 
     def store(self, index: Any, lanes: Lanes) -> None:
         value = lanes.to(self.element).value
@@ -169,7 +178,14 @@ def branches(condition: Lanes) -> Any:
     return condition.builder.if_else(condition.value)
 
 
-def emitted(write: Callable[..., None]) -> Any:
+def cases(selector: Lanes, count: int) -> Iterator[int]:
+    """Write the loop's body once for each value of `selector`, from 0 to `count - 1`."""
+    for value in range(count):
+        with when(selector._compare("==", value)):
+            yield value
+
+
+def emitted(write: Callable[..., Lanes | None]) -> Any:
     """Make `write` callable from numba with one tuple of arguments, arrays as Memory and integers as 64-bit Lanes."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -179,10 +195,10 @@ def emitted(write: Callable[..., None]) -> Any:
             data = context.make_array(kind)(context, builder, value).data
             return Memory(builder, data, context.get_data_type(kind.dtype))
 
-        write(*map(wrap, signature.args[0], cgutils.unpack_tuple(builder, values[0])))
-        return context.get_dummy_value()
+        result = write(*map(wrap, signature.args[0], cgutils.unpack_tuple(builder, values[0])))
+        return I64(0) if result is None else result.to(I64).value
 
-    return intrinsic(lambda typing, arguments: (types.void(arguments), generate))
+    return intrinsic(lambda typing, arguments: (types.int64(arguments), generate))
 
 
 def _vector(element: Any, count: int | None) -> Any:

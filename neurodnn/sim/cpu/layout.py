@@ -1,5 +1,6 @@
 """The kernels' memory order: pixel by pixel, with channels padded to whole vectors."""
 
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -75,3 +76,28 @@ class Chunks:
         pieces = full.reshape(len(full) // width, width, -1, depth, full.shape[2]).transpose(0, 4, 2, 3, 1)
         block, tap, chunk = np.nonzero(pieces.any((3, 4)))
         return Chunks(pieces[block, tap, chunk], tap, chunk * depth, np.searchsorted(block, np.arange(len(pieces) + 1)))
+
+    @staticmethod
+    def depthwise(conv: Conv, width: int) -> "Chunks":
+        """Pieces one deep, in which each target channel reads the source channel of its own number."""
+        full = np.pad(conv.weight.astype(np.int16).reshape(conv.target[0], -1), [(0, -conv.target[0] % width), (0, 0)])
+        pieces = full.reshape(-1, width, full.shape[1]).swapaxes(1, 2)
+        block, tap = np.nonzero(pieces.any(2))
+        return Chunks(pieces[block, tap, None], tap, block * width, np.searchsorted(block, np.arange(len(pieces) + 1)))
+
+
+class Unpacked(Mapping[str, Array]):
+    """Each population's values, put in flat order only if they are read."""
+
+    def __init__(self, packed: dict[str, tuple[Layout, Array]]) -> None:
+        self._packed = packed
+
+    def __getitem__(self, name: str) -> Array:
+        layout, values = self._packed[name]
+        return layout.unpack(values.reshape(layout.pixels, layout.channels))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._packed)
+
+    def __len__(self) -> int:
+        return len(self._packed)

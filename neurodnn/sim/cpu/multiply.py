@@ -6,13 +6,13 @@ from neurodnn.ir.linear import Array, Conv, grid
 from neurodnn.ir.network import Projection
 from neurodnn.sim.cpu.jit import LANES, ROWS, kernel
 from neurodnn.sim.cpu.lanes import I16, I32, Lanes, Memory, Variable, emitted, loop, when, zeros
-from neurodnn.sim.cpu.layout import Chunks, Layout, as_conv, round_up
+from neurodnn.sim.cpu.layout import Chunks, Layout, as_conv
 from neurodnn.sim.reference import deliver
 
 
 def new_values(layout: Layout, samples: int) -> Array:
-    """Room for int16 `[samples, pixels + 1, channels]`, in whole tiles. The extra pixel is the zero padding."""
-    values = np.empty((round_up(samples, ROWS), layout.pixels + 1, layout.channels), np.int16)
+    """Room for int16 `[samples, pixels + 1, channels]`. The extra pixel is the zero padding."""
+    values = np.empty((samples, layout.pixels + 1, layout.channels), np.int16)
     values[:, -1] = 0
     return values
 
@@ -71,23 +71,29 @@ def _interleave(codes: Array, channels: int, values: Array) -> None:
 def _multiply(
     values: Array, taps: Array, reads: Array, bounds: Array, weight: Array, exponent: int, add: int, sums: Array
 ) -> None:
+    whole = len(values) // ROWS * ROWS
     for block in range(len(bounds) - 1):
-        for sample in range(0, len(values), ROWS):
-            _tiles(
-                (
-                    values[sample], values[0].size, taps, len(taps), taps.shape[1], reads, bounds[block:], weight,
-                    exponent, add, sums[sample, 0, block * LANES :], sums[0].size, sums.shape[2],
-                )
+        for sample in range(len(values)):
+            arguments = (
+                values[sample], values[0].size, taps, len(taps), taps.shape[1], reads, bounds[block:], weight,
+                exponent, add, sums[sample, 0, block * LANES :], sums[0].size, sums.shape[2],
             )  # fmt: skip
+            if sample >= whole:
+                _single_rows(arguments)
+            elif sample % ROWS == 0:
+                _whole_tiles(arguments)
 
 
-@emitted
+_whole_tiles = emitted(lambda *arguments: _tiles(ROWS, *arguments))
+_single_rows = emitted(lambda *arguments: _tiles(1, *arguments))
+
+
 def _tiles(
-    values: Memory, value_stride: Lanes, taps: Memory, pixels: Lanes, tap_count: Lanes, reads: Memory, bounds: Memory,
-    weight: Memory, exponent: Lanes, add: Lanes, sums: Memory, sum_stride: Lanes, channels: Lanes,
+    count: int, values: Memory, value_stride: Lanes, taps: Memory, pixels: Lanes, tap_count: Lanes, reads: Memory,
+    bounds: Memory, weight: Memory, exponent: Lanes, add: Lanes, sums: Memory, sum_stride: Lanes, channels: Lanes,
 ) -> None:  # fmt: skip
-    """One block of channels for ROWS samples, at every pixel."""
-    rows = [values + value_stride * row for row in range(ROWS)]
+    """One block of channels for `count` samples, at every pixel."""
+    rows = [values + value_stride * row for row in range(count)]
     even, odd = range(0, 2 * LANES, 2), range(1, 2 * LANES, 2)
     first, stop = bounds.load(0), bounds.load(1)
     with loop(0, pixels) as pixel:
@@ -99,7 +105,7 @@ def _tiles(
                 # Summing neighbouring 16-bit products is a single instruction on x86.
                 products = (row + at).view(I32).load().spread(LANES).view(I16, 2 * LANES).to(I32) * pairs
                 total.set(total.get() + (products.pick(even) + products.pick(odd)))
-        places = [sums + (sum_stride * row + pixel * channels) for row in range(ROWS)]
+        places = [sums + (sum_stride * row + pixel * channels) for row in range(count)]
         for total in tile:
             total.set((total.get() << exponent.clip(0)) >> (0 - exponent).clip(0))
         with when(add > 0):

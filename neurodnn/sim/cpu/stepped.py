@@ -1,136 +1,107 @@
 """Step-by-step simulation on bit-packed spikes, one population after another."""
 
-from collections import defaultdict
-from collections.abc import Iterable
+from dataclasses import dataclass
 
 import numpy as np
 
-from neurodnn.ir.algebra import is_diagonal
 from neurodnn.ir.linear import Array, grid
-from neurodnn.ir.network import CLOCK, INPUT, Network, Population, Projection
+from neurodnn.ir.network import INPUT, Network
 from neurodnn.sim.activity import Activity
 from neurodnn.sim.cpu.jit import LANES, ROWS
-from neurodnn.sim.cpu.layout import Layout, as_conv, round_up
-from neurodnn.sim.cpu.multiply import InputProduct
+from neurodnn.sim.cpu.layout import Layout, Unpacked, as_conv, round_up
 from neurodnn.sim.cpu.recurrent_kernel import run_recurrent
-from neurodnn.sim.cpu.step_kernel import OVERREAD, WIDE, run_population
-from neurodnn.sim.cpu.tables import Feed, Train, build_tables
-from neurodnn.sim.reference import deliver
+from neurodnn.sim.cpu.stage import Prepared, given_fields, is_recurrent
+from neurodnn.sim.cpu.stage_parts import OVERREAD, WIDE
+from neurodnn.sim.cpu.step_kernel import PROGRESS, run_pieces
+from neurodnn.sim.cpu.tables import Train
+from neurodnn.sim.cpu.threads import THREADS, workers
 
-
-class Stepped:
-    def __init__(self, network: Network) -> None:
-        self._trains: dict[str, Train] = {}
-        used = 0
-        for population in network.populations:
-            wide = population.shape[0] > LANES or any(map(_is_recurrent, network.incoming(population)))
-            layout = Layout.of(population.shape, WIDE if wide else LANES)
-            self._trains[population.name] = train = Train(layout, population.firing, used)
-            used = train.stop
-        self.sample_bytes = used + OVERREAD
-        self._readout = network.readout.population
-        self._stages = {p.name: _Stage(network, p, self._trains) for p in network.populations}
-
-    def __call__(self, codes: Array, record: bool) -> Activity:
-        arena = np.zeros((round_up(len(codes), ROWS), self.sample_bytes), np.uint8)
-        results = {name: stage(arena, codes, name == self._readout) for name, stage in self._stages.items()}
-        trains = {name: train.unpack(arena[: len(codes)]) for name, train in self._trains.items() if record}
-        return Activity(results[self._readout][1], {name: totals for name, (totals, _) in results.items()}, trains)
+# Waking a thread costs about as much as this many look-ups.
+_WAKING = 200_000
 
 
 def can_step(network: Network) -> bool:
     """Recurrent synapses must be a convolution, or dense within a flat population."""
     grids = {population.name: grid(population.shape) for population in network.populations}
-    return all(as_conv(p.synapses, grids[p.source], grids[p.target]) for p in network.projections if _is_recurrent(p))
+    return all(as_conv(p.synapses, grids[p.source], grids[p.target]) for p in network.projections if is_recurrent(p))
 
 
-def _is_recurrent(projection: Projection) -> bool:
-    """A neuron's own spike, a step later, is only a subtraction."""
-    return projection.source == projection.target and not (is_diagonal(projection.synapses) and projection.delay == 1)
+@dataclass(frozen=True)
+class _Segment:
+    """Populations that one call of a kernel runs."""
+
+    stages: list[Prepared]
+    headers: Array
+    pieces: Array
+
+    @staticmethod
+    def of(stages: list[Prepared]) -> "_Segment":
+        pieces: list[tuple[int, ...]] = []
+        for index, stage in enumerate(stages):
+            pixels, blocks, before = stage.layout.pixels, stage.layout.blocks, len(pieces)
+            size = round_up(-(-pixels * blocks // (8 * THREADS)), 4)
+            # Blocks go outermost so that their tables stay in the cache.
+            places = ((block, first) for block in range(blocks) for first in range(0, pixels, size))
+            pieces += [(index, block, first, min(size, pixels - first), before) for block, first in places]
+        return _Segment(stages, np.array([stage.header for stage in stages], np.int64), np.array(pieces, np.int64))
 
 
-class _Stage:
-    """One population. What no table can deliver (the input, the clock, irregular synapses) is worked out first."""
+class Stepped:
+    """With `binary` input, which is all 0 or 1, the first layer looks its sums up as the others do."""
 
-    def __init__(self, network: Network, population: Population, trains: dict[str, Train]) -> None:
-        self._train = trains[population.name]
-        self._layout = layout = self._train.layout
-        self._inputs: list[tuple[InputProduct, range, range]] = []
-        self._irregular: list[tuple[Projection, Train, range, range]] = []
-        self._pulses: list[tuple[Iterable[int], Array]] = []
-        feeds: list[Feed] = []
-        own: list[Feed] = []
-        subtract = population.each(population.subtract)
-        for projection in network.incoming(population):
-            sending, lag = network.sending(projection), projection.delay - population.start
-            arrivals = range(sending.start + lag, sending.stop + lag)
-            if not sending:
+    def __init__(self, network: Network, binary: bool) -> None:
+        self._trains: dict[str, Train] = {}
+        used = 0
+        for name, shape in [(INPUT, network.encoder.shape)] * binary + [(p.name, p.shape) for p in network.populations]:
+            wide = shape[0] > LANES or any(is_recurrent(p) for p in network.projections if p.target == name)
+            self._trains[name] = Train(Layout.of(shape, WIDE if wide else LANES), network.firing(name), used)
+            used = self._trains[name].stop
+        self.sample_bytes, self._readout = used + OVERREAD, network.readout.population
+        self._stages: dict[str, Prepared] = {}
+        groups: list[list[Prepared]] = []
+        self._neurons = 0
+        for population in network.populations:
+            stage = self._stages[population.name] = Prepared(network, population, self._trains, self._neurons)
+            self._neurons += stage.layout.pixels * stage.layout.channels
+            # Irregular synapses are worked out between kernels.
+            if not groups or stage.irregular or stage.recurrent or groups[-1][-1].recurrent:
+                groups.append([])
+            groups[-1].append(stage)
+        self._segments = list(map(_Segment.of, groups))
+        self._work = sum(
+            (len(s.tables[0].reads) + 8 * s.layout.blocks) * s.layout.pixels * s.header.steps
+            for s in self._stages.values()
+        )
+
+    def __call__(self, codes: Array, record: bool, threads: int = 1) -> Activity:
+        """Up to `threads` threads share each population."""
+        whole = np.zeros((round_up(len(codes), ROWS), self.sample_bytes), np.uint8)
+        arena, readout = whole[: len(codes)], self._stages[self._readout].layout
+        if INPUT in self._trains:
+            self._trains[INPUT].pack(codes, arena)
+        totals = np.zeros(self._neurons, np.int32)
+        voltage = np.empty((len(codes), readout.pixels, readout.channels), np.int32)
+        for segment in self._segments:
+            headers = segment.headers.copy()
+            given = {i: s.given(arena, codes) for i, s in enumerate(segment.stages) if s.inputs or s.irregular}
+            for index, sums in given.items():
+                headers[index, -3:] = given_fields(*sums)
+            if segment.stages[0].recurrent:
+                run_recurrent(headers[0], whole, len(codes), totals, voltage)
                 continue
-            if projection.source == INPUT:
-                self._inputs.append((InputProduct(projection, layout), sending, arrivals))
-            elif projection.source == CLOCK:
-                live, steps = projection.synapses.fan_out() > 0, defaultdict(list)
-                for sent, arrival in zip(sending, arrivals, strict=True):
-                    steps[tuple(network.ticks(sent) & live)].append(arrival)
-                for lines in filter(any, steps):
-                    self._pulses.append((steps[lines], layout.pack(deliver(projection, np.array([lines])))))
-            elif projection.source == population.name and not _is_recurrent(projection):
-                subtract = subtract - deliver(projection, np.ones((1, population.size)))[0]
-            else:
-                source = trains[projection.source]
-                if conv := as_conv(projection.synapses, source.layout.grid, grid(population.shape)):
-                    feed = Feed(conv, projection.exponent, source, sending, arrivals.start)
-                    (own if source is self._train else feeds).append(feed)
-                else:
-                    self._irregular.append((projection, source, sending, arrivals))
-        self._tables, self._own = build_tables(feeds, layout), build_tables(own, layout) if own else None
-        self._duration = population.duration
-        parameters = map(population.each, (population.bias, population.initial, population.drive))
-        self._neurons = layout.pack(np.stack([*parameters, subtract]))
-        window = population.firing.start - population.start, population.firing.stop - population.start
-        leakless = population.leakless and not subtract.any()
-        self._constants = np.array([*window, leakless, population.threshold, network.voltage_limit, *population.decays])
+            # Nobody waits for a helper. One that comes late finds no piece left, and touches nothing.
+            arguments = headers, segment.pieces, arena, totals, voltage, np.zeros(PROGRESS, np.int64)
+            for _ in range(min(threads - 1, self._work * len(codes) // (_WAKING * len(self._segments)))):
+                workers().submit(_help, arguments, (self, given))
+            run_pieces(*arguments)
+        counts = {
+            name: (s.layout, totals[s.header.totals : s.header.totals + s.header.pixels * s.header.channels])
+            for name, s in self._stages.items()
+        }
+        trains = {name: self._trains[name].unpack(arena) for name in self._stages if record}
+        return Activity(readout.unpack(voltage), Unpacked(counts), trains)
 
-    def __call__(self, arena: Array, codes: Array, keep_voltage: bool) -> tuple[Array, Array]:
-        """Each neuron's total spikes, and its last voltages if wanted."""
-        layout = self._layout
-        totals = np.zeros((layout.pixels, layout.channels), np.int32)
-        voltage = np.empty((len(codes) * keep_voltage, *totals.shape), np.int32)
-        given = self._given(arena[: len(codes)], codes)
-        arguments = self._train.first, self._tables, *given, self._neurons, self._constants, totals, voltage
-        if self._own:
-            run_recurrent(arena, *arguments, len(codes), self._own)
-        else:
-            run_population(arena[: len(codes)], *arguments)
-        return layout.unpack(totals), layout.unpack(voltage)
 
-    def _given(self, arena: Array, codes: Array) -> tuple[Array, Array]:
-        """The distinct sums that steps receive, `[N or 1, slot, pixels, channels]`, and each step's slot."""
-        parts = list(self._pulses)
-        for product, sending, arrivals in self._inputs:
-            if codes.ndim == 2:
-                parts.append((arrivals, product(codes)[: len(codes)]))
-            else:
-                frames = codes.reshape(-1, codes.shape[2])
-                sums = product(frames)[: len(frames)].reshape(*codes.shape[:2], self._layout.pixels, -1)
-                parts += [([step], sums[:, sent]) for sent, step in zip(sending, arrivals, strict=True)]
-        for projection, source, sending, arrivals in self._irregular:
-            spikes = source.unpack(arena)[sending.start - source.steps.start :]
-            for step, sent in zip(arrivals, spikes, strict=False):
-                parts.append(([step], self._layout.pack(deliver(projection, sent))))
-        arriving = defaultdict(list)
-        for index, (steps, _) in enumerate(parts):
-            for step in steps:
-                arriving[step].append(index)
-        slots = np.full(self._duration, -1)
-        mixes: dict[tuple[int, ...], int] = {}
-        for step, indices in arriving.items():
-            slots[step] = mixes.setdefault(tuple(indices), len(mixes))
-        if len(parts) == 1:
-            return np.ascontiguousarray(parts[0][1][:, None]), slots
-        samples = max((len(sums) for _, sums in parts), default=1)
-        given = np.zeros((samples, len(mixes), self._layout.pixels, self._layout.channels), np.int32)
-        for mix, slot in mixes.items():
-            for index in mix:
-                given[:, slot] += parts[index][1]
-        return given, slots
+def _help(arguments: tuple[Array, ...], kept_alive: object) -> None:
+    """Headers hold bare addresses, and an interrupt could end their owner's call first."""
+    run_pieces(*arguments)

@@ -7,12 +7,17 @@ from typing import NamedTuple
 import numpy as np
 
 from neurodnn.ir.linear import Array, Conv
-from neurodnn.sim.cpu.layout import Chunks, Layout
+from neurodnn.sim.cpu.layout import Chunks, Layout, round_up
 
 # A step's spikes for one block of channels are one little-endian word.
 WORD = 4
 # Above this size a block's tables leave the cache, and half-bytes select from tables an eighth as large.
 CACHE_BYTES = 1_300_000
+# What a look-up reads: a byte, its two halves, or, where channels do not mix, a word whose bits mask one entry.
+BYTES, HALF_BYTES, OWN_BITS = range(3)
+ENTRIES = 256, 32, 1
+RUN_FIELDS = 7
+_HUGE_PAGE = 1 << 21
 
 
 @dataclass(frozen=True)
@@ -27,12 +32,21 @@ class Train:
     def stop(self) -> int:
         return self.first + (self.layout.pixels + 1) * self.layout.blocks * len(self.steps) * WORD
 
+    def pack(self, spikes: Array, arena: Array) -> None:
+        """Write booleans `[N, steps, size]`."""
+        bits = np.packbits(self.layout.pack(spikes, bool), axis=-1, bitorder="little")
+        self._bytes(arena)[:, :, :-1] = bits.reshape(*bits.shape[:3], self.layout.blocks, -1)
+
     def unpack(self, arena: Array) -> Array:
         """Boolean `[steps, N, size]`."""
+        bits = np.unpackbits(self._bytes(arena).swapaxes(0, 1), axis=-1, bitorder="little")
+        return self.layout.unpack(bits.reshape(*bits.shape[:3], self.layout.channels)).view(bool)
+
+    def _bytes(self, arena: Array) -> Array:
+        """A view, `[N, steps, pixels + 1, blocks, bytes]`."""
         layout = self.layout
         words = arena[:, self.first : self.stop].reshape(len(arena), layout.pixels + 1, layout.blocks, -1, WORD)
-        bits = np.unpackbits(words[..., : layout.width // 8].transpose(3, 0, 1, 2, 4), axis=-1, bitorder="little")
-        return layout.unpack(bits.reshape(*bits.shape[:3], layout.channels)).view(bool)
+        return words[..., : layout.width // 8].transpose(0, 3, 1, 2, 4)
 
 
 @dataclass(frozen=True)
@@ -51,9 +65,10 @@ class Tables(NamedTuple):
 
     # [pixel, tap]: the first byte of the source pixel.
     taps: Array
-    # [look-up]: tap, byte within the pixel, bit mask, shift from masked bits to table bytes, first table byte.
+    # [look-up]: tap, and byte within the pixel.
     reads: Array
-    # [run]: first and end look-up, first target step, number of steps, exponent. A run's sum fits 16 bits.
+    # [run]: first and end look-up, first target step, number of steps, exponent, kind, first entry. A run's look-ups
+    # have consecutive tables, and their sum fits 16 bits.
     runs: Array
     # The runs from bounds[b] to bounds[b + 1] feed block b.
     bounds: Array
@@ -62,41 +77,43 @@ class Tables(NamedTuple):
 
 
 def build_tables(feeds: list[Feed], target: Layout) -> Tables:
-    taps, reads = [np.zeros((target.pixels, 0))], [np.zeros((0, 5))]
+    taps, reads = [np.zeros((target.pixels, 0))], [np.zeros((0, 2))]
     entries = [np.zeros((0, target.width), np.int16)]
     runs: list[tuple[int, ...]] = []
-    row_bytes = 2 * target.width
     for feed in feeds:
-        depth = 8
-        chunks = Chunks.of(feed.conv, depth, target.width)
-        if np.diff(chunks.bounds).max() * 256 * row_bytes > CACHE_BYTES:
-            depth = 4
-            chunks = Chunks.of(feed.conv, depth, target.width)
         source, block_bytes = feed.train.layout, len(feed.train.steps) * WORD
+        kind, chunks, table = _cut(feed.conv, source, target)
         block, bit = np.divmod(chunks.channel, source.width)
         first_read, first_tap, first_entry = sum(map(len, reads)), sum(t.shape[1] for t in taps), sum(map(len, entries))
-        columns = [
-            first_tap + chunks.tap,
-            block * block_bytes + (feed.sending.start - feed.train.steps.start) * WORD + bit // 8,
-            (2**depth - 1) << (bit % 8),
-            row_bytes.bit_length() - 1 - bit % 8,
-            (first_entry + np.arange(len(bit)) * 2**depth) * row_bytes,
-        ]
-        reads.append(np.stack(columns, 1))
+        byte = block * block_bytes + (feed.sending.start - feed.train.steps.start) * WORD + bit // 8
+        reads.append(np.stack([first_tap + chunks.tap, byte], 1))
         taps.append(feed.train.first + feed.conv.taps() * source.blocks * block_bytes)
-        entries.append(_subset_sums(chunks.weight).reshape(-1, target.width))
+        entries.append(table.reshape(-1, target.width))
         timing = feed.arrival, len(feed.sending), feed.exponent
         for index in range(target.blocks):
-            cuts = first_read + _narrow_runs(chunks.weight, *chunks.bounds[index : index + 2])
-            runs += [(index, first, stop, *timing) for first, stop in pairwise(cuts)]
-    ordered = np.array(sorted(runs), np.int64).reshape(-1, 6)
+            for first, stop in pairwise(_narrow_runs(chunks.weight, *chunks.bounds[index : index + 2])):
+                entry = first_entry + first * ENTRIES[kind]
+                runs.append((index, first_read + first, first_read + stop, *timing, kind, entry))
+    ordered = np.array(sorted(runs), np.int64).reshape(-1, 1 + RUN_FIELDS)
     return Tables(
         np.concatenate(taps, 1).astype(np.int64),
-        np.concatenate(reads).astype(np.int64),
+        np.concatenate(reads).astype(np.int32),
         ordered[:, 1:].copy(),
         np.searchsorted(ordered[:, 0], np.arange(target.blocks + 1)),
         _aligned(entries),
     )
+
+
+def _cut(conv: Conv, source: Layout, target: Layout) -> tuple[int, Chunks, Array]:
+    """The kind of look-up that suits a convolution, its pieces, and their tables."""
+    if conv.groups == conv.source[0] == conv.target[0] and source.width == target.width:
+        chunks = Chunks.depthwise(conv, target.width)
+        return OWN_BITS, chunks, chunks.weight
+    chunks = Chunks.of(conv, 8, target.width)
+    # A dense layer's tables serve one pixel, too little to keep them in the cache.
+    if np.diff(chunks.bounds).max() * 512 * target.width <= CACHE_BYTES // (1 + 2 * (target.pixels == 1)):
+        return BYTES, chunks, _subset_sums(chunks.weight)
+    return HALF_BYTES, chunks, _subset_sums(chunks.weight.reshape(-1, 4, target.width))
 
 
 def _subset_sums(weight: Array) -> Array:
@@ -119,8 +136,10 @@ def _narrow_runs(weight: Array, first: int, stop: int) -> Array:
 
 
 def _aligned(parts: list[Array]) -> Array:
-    """Concatenate so that no entry straddles two cache lines."""
+    """Concatenate so that no entry straddles two cache lines, and large tables can have huge pages."""
     size = sum(part.size for part in parts)
-    room = np.empty(size + 32, np.int16)
-    entries: Array = room[-room.ctypes.data % 64 // 2 :][:size].reshape(-1, parts[0].shape[1])
+    # NumPy asks the system for huge pages from 4 MB on. What is never touched costs no memory.
+    boundary = _HUGE_PAGE if 2 * size > _HUGE_PAGE // 8 else 64
+    room = np.empty(round_up(size, boundary // 2) + boundary // 2, np.int16)
+    entries: Array = room[-room.ctypes.data % boundary // 2 :][:size].reshape(-1, parts[0].shape[1])
     return np.concatenate(parts, out=entries)
