@@ -1,26 +1,34 @@
 """Samples a second at 16 steps: `nd.simulate` beside SpikingJelly 2.0, in one process.
 
-SpikingJelly gets its best step mode and batch size. Its converter needs neither torchvision nor the rest of its list:
+SpikingJelly gets its best step mode and batch size. The parts are:
 
-    pip install --no-deps spikingjelly==2.0.0 && pip install loguru requests tqdm
+    models     the reference models and ResNet-18, each converted by both tools; outputs are checked against float
+    shapes     identical integer networks of many shapes; spikes are checked against each other
+    libraries  the same networks in snnTorch, Norse and Lava; outputs are checked against ours
+    scaling    time and memory for ten times the samples, and time for ten times the steps
 """
 
 import copy
 import time
-from collections.abc import Callable
+import tracemalloc
+import warnings
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
-from reference import load, parser
+from fit import resnet18
+from reference import CLASSES, load, parser
+from shapes import SHAPES, STEPS, pair
 from spikingjelly.activation_based import ann2snn, functional
 
 import neurodnn as nd
 
-STEPS = 16
+Row = tuple[str, float, float]
 
 
-def rate(work: Callable[[], Any], samples: int, seconds: float = 1.5) -> float:
+def rate(work: Callable[[], Any], samples: int, seconds: float = 0.4) -> float:
     """The best of at least two runs, after one to warm up."""
     work()
     times: list[float] = []
@@ -32,47 +40,112 @@ def rate(work: Callable[[], Any], samples: int, seconds: float = 1.5) -> float:
 
 
 @torch.inference_mode()
-def run_peer(snn: torch.nn.Module, x: torch.Tensor, mode: str) -> torch.Tensor:
+def run_peer(snn: torch.nn.Module, x: torch.Tensor, mode: str, still: bool = True) -> torch.Tensor:
     functional.reset_net(snn)
-    return snn(x.expand(STEPS, *x.shape)).sum(0) if mode == "m" else sum(snn(x) for _ in range(STEPS))
+    x = x.expand(STEPS, *x.shape) if still else x
+    return snn(x).sum(0) if mode == "m" else sum(map(snn, x))
 
 
-def peer_rates(model: torch.nn.Module, calibration: torch.Tensor, x: torch.Tensor) -> dict[tuple[str, int], float]:
-    batches = [(part, None) for part in calibration.split(128)]
-    snn = ann2snn.Converter(recipe=ann2snn.RateCodingRecipe(dataloader=batches, mode="99.9%")).convert(
-        copy.deepcopy(model)
-    )
-    rates, wanted = {}, run_peer(snn, x[:4], "s")
-    for mode in "sm":
+def peer_rates(snn: torch.nn.Module, x: torch.Tensor, still: bool) -> tuple[float, float]:
+    """Its best rate, and its best for one sample. Batches grow until that stops paying."""
+    rates = {}
+    for mode in "ms":
         functional.set_step_mode(snn, mode)
-        assert torch.allclose(run_peer(snn, x[:4], mode), wanted, atol=0.1 * wanted.abs().max().item())
-        for size in (1, 4, 16, 64, 256):
-            if len(rates) > 2 and size * STEPS / max(rates.values()) > 20:
+        for size in (size for size in (1, 4, 16, 64, 256) if size <= x.shape[0 if still else 1]):
+            part = x[:size] if still else x[:, :size].contiguous()
+            rates[mode, size] = rate(partial(run_peer, snn, part, mode, still), size)
+            if rates[mode, size] < rates.get((mode, size // 4), 0):
                 break
-            rates[mode, size] = rate(partial(run_peer, snn, x[:size], mode), size)
-    return rates
+    return max(rates.values()), max(rates[mode, 1] for mode in "sm")
+
+
+def standardised(name: str, paths: Any) -> tuple[torch.nn.Module, torch.Tensor, torch.Tensor]:
+    """A model, with samples to calibrate on and to time. ResNet-18 has random weights and inputs."""
+    if name == "resnet18":
+        torch.manual_seed(0)
+        model, x = resnet18(), torch.rand(24, 3, 224, 224) * torch.rand(24, 3, 1, 1)
+        model(x[:8])
+        return model.eval(), x[:8], x[8:]
+    model, calibration, test = load(name, paths)
+    mean, std = (torch.tensor(values).view(-1, 1, 1) for values in (model.mean, model.std))
+    x = test.read(np.arange(0, len(test), 5)).x
+    return model, *((torch.tensor(part) - mean) / std for part in (calibration.x[:256], x))
+
+
+def models(paths: Any) -> Iterator[Row]:
+    for name in paths.only or [*CLASSES, "resnet18"]:
+        model, calibration, x = standardised(name, paths)
+        recipe = ann2snn.RateCodingRecipe(dataloader=[(part, None) for part in calibration.split(128)], mode="99.9%")
+        snn = ann2snn.Converter(recipe=recipe).convert(copy.deepcopy(model))
+        peer, peer_alone = peer_rates(snn, x, True)
+        staged, streaming = (nd.convert(model, calibration, STEPS, schedule) for schedule in ("staged", "streaming"))
+        for network in (staged, streaming):
+            wanted = nd.simulate(network, x[:1], backend="reference").output
+            assert all((nd.simulate(network, x, stepped=s).output[:1] == wanted).all() for s in (False, True))
+        if name in CLASSES:
+            outputs = nd.simulate(streaming, x[::16]).output, run_peer(snn, x[::16], "s").numpy()
+            assert all((output.argmax(1) == model(x[::16]).argmax(1).numpy()).mean() > 0.3 for output in outputs)
+        yield f"{name}, streaming", rate(partial(nd.simulate, streaming, x), len(x)), peer
+        yield f"{name}, streaming, batch 1", rate(partial(nd.simulate, streaming, x[:1]), 1), peer_alone
+        yield f"{name}, staged, stepped", rate(partial(nd.simulate, staged, x, stepped=True), len(x)), peer
+        yield f"{name}, staged, closed form", rate(partial(nd.simulate, staged, x), len(x)), peer
+        yield f"{name}, float model", max(rate(partial(model, x[:n]), len(x[:n])) for n in (16, 256)), peer
+
+
+def shapes(paths: Any) -> Iterator[Row]:
+    for name in paths.only or SHAPES:
+        network, snn, x = pair(name, 512 if name in ("dense", "recurrent") else 64)
+        spikes = nd.simulate(network, x[:, :2], record=True).spikes[network.readout.population]
+        wanted = run_peer(snn, x[:, :2], "s", still=False).numpy()
+        assert (spikes.sum(0) == wanted).all()
+        ours = rate(partial(nd.simulate, network, x), x.shape[1])
+        yield f"{name} ({wanted.mean() / STEPS:.0%})", ours, peer_rates(snn, x, False)[0]
+
+
+def libraries(paths: Any) -> Iterator[Row]:
+    for name in paths.only or ("fashion_mlp", "fashion_cnn"):
+        model, calibration, x = standardised(name, paths)
+        for backend, target, few in (("snntorch", "ideal", 8), ("norse", "ideal", 8), ("lava", "loihi2", 2)):
+            network = nd.convert(model, calibration, STEPS, "streaming", target)
+            nd.simulate(network, x[:1], backend=backend)
+            # The difference between two runs leaves out the time that Lava takes to start.
+            seconds = []
+            for count in (few, 5 * few):
+                start = time.perf_counter()
+                output = nd.simulate(network, x[:count], backend=backend).output
+                seconds.append(time.perf_counter() - start)
+                assert (output == nd.simulate(network, x[:count]).output).all()
+            theirs = max(4 * few / (seconds[1] - seconds[0]), 5 * few / seconds[1])
+            yield f"{name}, against {backend}", rate(partial(nd.simulate, network, x), len(x)), theirs
+
+
+def scaling(paths: Any) -> Iterator[Row]:
+    model, calibration, x = standardised("fashion_cnn", paths)
+    short, long = (nd.convert(model, calibration[:32], steps, "streaming") for steps in (STEPS, 10 * STEPS))
+    many = torch.cat([x, x, x, x, x])
+    few = rate(partial(nd.simulate, short, many[:1000]), 1)
+    yield "time for 10x the samples", few, rate(partial(nd.simulate, short, many), 1)
+    yield "time for 10x the steps", *(rate(partial(nd.simulate, network, x[:200]), 1) for network in (short, long))
+    peaks = []
+    for part in (many, many[:1000]):
+        tracemalloc.start()
+        nd.simulate(short, part)
+        peaks.append(tracemalloc.get_traced_memory()[1] / 1e6)
+        tracemalloc.stop()
+    yield "peak MB for 10x the samples", *peaks
 
 
 def main() -> None:
+    parts = {part.__name__: part for part in (models, shapes, libraries, scaling)}
     options = parser(__doc__)
-    options.add_argument("names", nargs="+", metavar="MODEL")
+    options.add_argument("parts", nargs="*", metavar="PART", default=list(parts))
+    options.add_argument("--only", nargs="+", metavar="NAME", help="these models or shapes alone")
     arguments = options.parse_args()
-    for name in arguments.names:
-        model, calibration, test = load(name, arguments)
-        x = test.read(torch.arange(0, len(test), 5).numpy()).x
-        mean, std = (torch.tensor(values).view(-1, 1, 1) for values in (model.mean, model.std))
-        rates = peer_rates(model, (torch.tensor(calibration.x) - mean) / std, (torch.tensor(x) - mean) / std)
-        (mode, size), peer = max(rates.items(), key=lambda item: item[1])
-        print(f"{name}: SpikingJelly {peer:,.0f} a second (mode {mode}, batch {size})", flush=True)
-        staged, streaming = (
-            nd.convert(model, calibration.x, STEPS, schedule, mean=model.mean, std=model.std)
-            for schedule in ("staged", "streaming")
-        )
-        assert (nd.simulate(staged, x).output == nd.simulate(staged, x, stepped=True).output).all()
-        cases = {"staged": (staged, False), "staged, stepped": (staged, True), "streaming": (streaming, True)}
-        for label, (network, stepped) in cases.items():
-            ours = rate(partial(nd.simulate, network, x, stepped=stepped), len(x))
-            print(f"  {label}: {ours:,.0f} a second, {ours / peer:.1f}x", flush=True)
+    print(f"{'':40}{'NeuroDNN':>12}{'peer':>12}{'ratio':>9}")
+    with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        for part in arguments.parts:
+            for label, ours, peer in parts[part](arguments):
+                print(f"{label:40}{ours:12,.1f}{peer:12,.1f}{ours / peer:8.1f}x", flush=True)
 
 
 if __name__ == "__main__":

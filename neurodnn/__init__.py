@@ -9,11 +9,12 @@ if TYPE_CHECKING:
     from neurodnn import nn
     from neurodnn.converters.convert import convert
     from neurodnn.converters.export import export, verify
+    from neurodnn.converters.nir.module import from_nir
     from neurodnn.data.load import load_data
     from neurodnn.hardware.lower import lower
     from neurodnn.ir.network import Network
-    from neurodnn.ir.storage import load
     from neurodnn.pipeline.finetune import finetune
+    from neurodnn.pipeline.networks import load
     from neurodnn.pipeline.simulate import simulate
     from neurodnn.pipeline.train import train
 
@@ -23,6 +24,7 @@ __all__ = [
     "convert",
     "export",
     "finetune",
+    "from_nir",
     "load",
     "load_data",
     "lower",
@@ -38,7 +40,8 @@ _HOMES = {
     "convert": "converters.convert",
     "export": "converters.export",
     "finetune": "pipeline.finetune",
-    "load": "ir.storage",
+    "from_nir": "converters.nir.module",
+    "load": "pipeline.networks",
     "load_data": "data.load",
     "lower": "hardware.lower",
     "simulate": "pipeline.simulate",

@@ -24,7 +24,8 @@ from neurodnn.files import PathLike
 from neurodnn.hardware.lower import lower
 from neurodnn.ir.linear import Array
 from neurodnn.ir.network import Network, as_network
-from neurodnn.ir.storage import check_replaceable, load
+from neurodnn.ir.storage import check_replaceable
+from neurodnn.pipeline.networks import load
 from neurodnn.pipeline.simulate import simulate
 from neurodnn.sim.run import run
 from neurodnn.training.evaluate import evaluate

@@ -8,6 +8,7 @@ import numpy as np
 
 from neurodnn.data.layout import layouts, offered_shapes
 from neurodnn.data.sources import as_data
+from neurodnn.data.split import array_split
 from neurodnn.errors import NeuroDNNError, UnsupportedModelError
 from neurodnn.ir.graph import Layer, Node
 from neurodnn.ir.linear import Linear, Shape
@@ -21,8 +22,10 @@ def inspect_model(spec: str, weights: Path | None, data: str | None, shape: Shap
     """The model's `obstacles`, and if it has none, its `populations`. It needs no trained weights."""
     from neurodnn.converters.capture.runs import Runnable
     from neurodnn.converters.capture.trace import capture
+    from neurodnn.converters.direct.convert import planned_graph
     from neurodnn.converters.fold import fold
     from neurodnn.converters.prepare import taken_shape
+    from neurodnn.nn.form import is_spiking
     from neurodnn.pipeline.models import open_model
 
     try:
@@ -33,8 +36,11 @@ def inspect_model(spec: str, weights: Path | None, data: str | None, shape: Shap
             offered = offered_shapes(as_data(data).train)
         else:
             raise NeuroDNNError(f"{spec} does not say what input it takes. Give --data, or --shape such as 3,32,32.")
-        model = Runnable(known.module)
-        graph = fold(capture(model, taken_shape(model, offered)))
+        if is_spiking(known.module):
+            graph = planned_graph(known.module, array_split(np.zeros((2, *offered[0]))))
+        else:
+            model = Runnable(known.module)
+            graph = fold(capture(model, taken_shape(model, offered)))
     except UnsupportedModelError as error:
         return {"obstacles": str(error).splitlines()}
     return {
@@ -43,7 +49,7 @@ def inspect_model(spec: str, weights: Path | None, data: str | None, shape: Shap
         "output_shape": graph.output_shape,
         "host_activation": None if graph.activation == "none" else graph.activation,
         "neurons": sum(math.prod(node.shape) for node in graph.nodes),
-        "populations": [_planned(node) for node in graph.nodes],
+        "populations": [_planned(node, is_spiking(known.module)) for node in graph.nodes],
     }
 
 
@@ -71,8 +77,9 @@ def inspect_network(network: Network) -> dict[str, Any]:
     }
 
 
-def _planned(node: Node) -> dict[str, Any]:
-    kind = {"linear": "read-out"}.get(node.kind, node.kind) if isinstance(node, Layer) else "max-pool"
+def _planned(node: Node, spiking: bool) -> dict[str, Any]:
+    kinds = {"linear": "read-out", "relay": "spiking" if spiking else "relay"}
+    kind = kinds.get(node.kind, node.kind) if isinstance(node, Layer) else "max-pool"
     maps: list[Linear] = [term.map for term in node.terms] if isinstance(node, Layer) else [node.window]
     return {"name": node.name, "kind": kind, "shape": node.shape, **_weights(maps), "origin": node.origin}
 

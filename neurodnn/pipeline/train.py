@@ -13,10 +13,10 @@ from neurodnn.converters.hardware_aware import train_for_chip
 from neurodnn.converters.prepare import prepare
 from neurodnn.converters.quantise.model import QuantisedModel
 from neurodnn.data.load import load_data
-from neurodnn.data.sources import as_data
 from neurodnn.data.split import Data
 from neurodnn.errors import NeuroDNNError
 from neurodnn.files import PathLike, claim_folder
+from neurodnn.nn.form import BatchFirst, as_written, batch_first
 from neurodnn.pipeline.models import MODEL, Blueprint, Change, starting_model, write_folder
 from neurodnn.pipeline.quantised import QUANTISED, write_quantised
 from neurodnn.pipeline.recipe import Recipe
@@ -67,9 +67,9 @@ def train(
     recipe = checked(Recipe, values, "the arguments of train")
     # Reading a shuffled DataLoader draws random numbers.
     with seeded(recipe.train.seed, device_of(model)):
-        data = as_data(data)
+        model, data = batch_first(copy.deepcopy(model).float(), data)
     place = None if folder is None else Path(folder)
-    return _phases(copy.deepcopy(model).float(), data, recipe, place, teacher)[-1].model
+    return as_written(_phases(model, data, recipe, place, teacher)[-1].model)
 
 
 def train_recipe(recipe: Recipe, folder: Path) -> Trained:
@@ -77,6 +77,7 @@ def train_recipe(recipe: Recipe, folder: Path) -> Trained:
     fabric, data = launch(recipe.train), load_data(recipe.data)
     phases = fit_recipe(recipe, data, folder)
     first, last = phases[0], phases[-1]
+    given, data = data, first.model.form.shaped(data) if isinstance(first.model, BatchFirst) else data
     x = some_inputs(data.train, _DEAD_UNIT_SAMPLES, device_of(first.model))
     figures = _named(last.score, "validation_")
     if data.test and data.test.read(np.arange(1)).y is not None:
@@ -84,7 +85,7 @@ def train_recipe(recipe: Recipe, folder: Path) -> Trained:
         scores = [evaluate(copy.deepcopy(p.model).to(fabric.device), data.test, p.task, fabric) for p in phases]
         figures = _named(scores[-1], "") | _named(scores[0], "float_") | {"samples": len(data.test)} | figures
     figures |= {"epochs": len(first.history), "best_epoch": first.best_epoch, "dead_units": dead_units(first.model, x)}
-    return Trained(last.model, data, figures, fabric.is_global_zero)
+    return Trained(as_written(last.model), given, figures, fabric.is_global_zero)
 
 
 def fit_recipe(recipe: Recipe, data: Data, folder: Path) -> list[Fit]:
@@ -99,9 +100,9 @@ def fit_recipe(recipe: Recipe, data: Data, folder: Path) -> list[Fit]:
         claim_folder(folder, [MODEL, QUANTISED])
         if not recipe.hardware and (folder / QUANTISED).exists():
             refuse_other_run(folder, ["[hardware]"])
-    phases = _phases(model, data, recipe, folder, None)
+    phases = _phases(*batch_first(model, data), recipe, folder, None)
     if leader:
-        write_folder(folder, phases[0].model, blueprint.model_copy(update={"changes": changes}))
+        write_folder(folder, as_written(phases[0].model), blueprint.model_copy(update={"changes": changes}))
         if isinstance(phases[-1].model, QuantisedModel):
             write_quantised(folder / QUANTISED, phases[-1].model)
     return phases
@@ -109,6 +110,10 @@ def fit_recipe(recipe: Recipe, data: Data, folder: Path) -> list[Fit]:
 
 def _phases(model: nn.Module, data: Data, recipe: Recipe, folder: Path | None, teacher: nn.Module | None) -> list[Fit]:
     """Float training, and then training for the chip if the recipe asks for it."""
+    if isinstance(model, BatchFirst):
+        asked = {name: getattr(recipe.train, name) for name in ("normalise", "pretrain", "relufy", "auxiliary")}
+        if names := [name for name, wanted in (asked | {"hardware": recipe.hardware}).items() if wanted]:
+            raise NeuroDNNError(f"This model spikes already, and {names[0]} is for ordinary ones. Leave it out.")
     if recipe.hardware and not recipe.train.relufy:
         # Refuse a model that will not convert now, and not after its float training.
         prepare(model, some_inputs(data.train, 4, device_of(model)))
