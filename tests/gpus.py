@@ -8,6 +8,7 @@ import re
 import subprocess
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from functools import cache
 from importlib.util import find_spec
 from multiprocessing import get_context
@@ -47,6 +48,11 @@ def _process(interpret):
 
 def _choose(interpret):
     os.environ["TRITON_INTERPRET"] = str(int(interpret))
+    if interpret:
+        from triton.runtime.interpreter import interpreter_builder as builder
+
+        # The kernels mean their sums to wrap, and looking for overflow takes half the interpreter's time.
+        builder.options = replace(builder.options, sanitize_overflow=False)
 
 
 def patched(changes, function, *arguments):

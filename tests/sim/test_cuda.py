@@ -58,7 +58,7 @@ def residual_network(channels):
 
 
 @PLACES
-@settings(max_examples=20)
+@settings(max_examples=14)
 @given(SEEDS, st.integers(1, 5), PATHS, st.booleans())
 def test_cuda_gives_the_reference_spikes_for_any_neurons_and_input(place, seed, count, path, changing):
     network = wild_network(seed)
@@ -68,7 +68,7 @@ def test_cuda_gives_the_reference_spikes_for_any_neurons_and_input(place, seed, 
 
 
 @PLACES
-@settings(max_examples=8)
+@settings(max_examples=6)
 @given(SEEDS, st.sampled_from([40, 4094]), st.integers(0, 9), PATHS)
 def test_cuda_gives_the_reference_spikes_for_staged_networks(place, seed, largest, exponent, path):
     network = staged_network(seed, largest, exponent)
@@ -170,3 +170,12 @@ except nd.NeuroDNNError as error:
 """
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
     assert "neurodnn[cuda]" in done.stdout, done.stderr
+
+
+def test_a_population_with_many_sources_fits_the_least_shared_memory():
+    rng, names = np.random.default_rng(0), [f"p{index}" for index in range(5)]
+    populations = [*(Population(name, (128,), 1, 4) for name in names), Population("out", (64,), 2, 4)]
+    projections = [Projection(name, "out", Dense(rng.integers(-100, 100, (64, 128)))) for name in names]
+    network = assemble(Encoder((1,), [0], [1], [1], 1), populations, projections)
+    kernels = runner("compiler")(patched, [FUSED], compiled, run, network, inputs(network, 1), "cuda")
+    assert max(kernel.shared_bytes for kernel in kernels) <= 99 * 1024

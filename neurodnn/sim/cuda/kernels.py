@@ -56,7 +56,8 @@ def run_population(
         if begin > 0:
             u, v, spike = tl.load(state), tl.load(state + size), tl.load(state + size + size)
     train += sample * (neurons.closes - neurons.opens) * size + at
-    for step in range(begin, end):
+    # Reading ahead of the step would take shared memory for every feed at once.
+    for step in tl.range(begin, end, num_stages=1):
         received = drive - subtract * spike
         for index in tl.static_range(len(feeds)):
             if not _opened(feeds[index]).steady:  # noqa: SIM102 (decided at compile time, unlike the next)
