@@ -17,7 +17,7 @@ def chosen(x: Tensor) -> bool:
 
 def forward(x: Tensor, neurons: Tensor, state: Tensor, steps: int, flags: list[int]) -> tuple[Tensor, Tensor]:
     out, last = x.new_empty(steps, *x.shape[1:]), torch.empty_like(state)
-    _launch("forward", (x, neurons, state, out, last), steps, _stride(x), tuple(flags))
+    _launch("forward", (x, neurons.contiguous(), state, out, last), steps, _stride(x), tuple(flags))
     return out, last
 
 
@@ -25,12 +25,12 @@ def backward(
     x: Tensor, neurons: Tensor, state: Tensor, steps: int, flags: list[int], by_out: Tensor, by_last: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     *rules, learns = flags
-    by_x, by_neurons, by_state = torch.empty_like(x), torch.zeros_like(neurons), torch.empty_like(state)
+    by_x, by_neurons, by_state = torch.empty_like(x), neurons.new_zeros(neurons.shape), torch.empty_like(state)
     still, frame = len(x) < steps, x.shape[1:]
     # Each voltage is read just before its place takes the gradient.
     voltages = neurons.new_empty(steps, *frame) if still or x.dtype != torch.float32 else by_x
     currents, by_sample = (neurons.new_empty(rows * learns, *frame) for rows in (steps, len(neurons) - 1))
-    arrays = x, neurons, state, by_out, by_last, voltages, currents, by_x, by_sample, by_state
+    arrays = x, neurons.contiguous(), state, by_out, by_last, voltages, currents, by_x, by_sample, by_state
     _launch("backward", arrays, steps, _stride(x), _stride(by_out), tuple(rules), still)
     if learns:
         # A sum, and not atomic additions, so that gradients repeat from run to run.

@@ -64,6 +64,12 @@ def test_half_precision_fires_as_its_values_do(place, dtype):
     assert 0.05 < spikes.float().mean() < 0.95
 
 
+@PLACES
+def test_values_that_all_neurons_share_may_come_unexpanded(place):
+    x, neurons, *rest = case(Rules())
+    assert_agrees(place, Rules(), (x, neurons[:, :1].expand_as(neurons), *rest))
+
+
 @pytest.mark.parametrize(
     ("rules", "options"),
     [
