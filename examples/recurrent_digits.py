@@ -28,7 +28,8 @@ class Reader(nn.Module):
 def main() -> int:
     torch.manual_seed(0)
     data = nd.load_data("digits")
-    model = nd.train(Reader(), data, epochs=30, learning_rate=0.01)
+    augment = {"rotate": 10, "zoom": 0.15}
+    model = nd.train(Reader(), data, epochs=60, batch_size=32, learning_rate=0.005, augment=augment, validation=0)
     x, y = map(torch.as_tensor, data.test)
     print(f"float accuracy    {(model(x).argmax(1) == y).float().mean():.2%}")
     net = nd.convert(model, data)

@@ -144,8 +144,8 @@ def _judge(fidelity: Fidelity, layers: list[dict[str, Any]]) -> None:
     worst = max(layers, key=lambda row: row["added_error"])
     diagnosis = (
         f"Its output error is {fidelity.error:.0%}, and it gives {fidelity.agreement:.0%} of the float model's "
-        f"answers. Most is lost in {worst['origin']}. A few weights far larger than the rest, or thresholds that differ "
-        'widely, leave the others few levels: train with weight decay. target="ideal" shows whether that is the cause.'
+        f"answers. Most is lost in {worst['origin']}. A few weights far larger than the rest, or thresholds that "
+        'differ widely, leave the others few levels: train with weight decay, or compare with target="ideal".'
     )
     if fidelity.collapsed:
         raise ConversionError(f"The conversion collapsed. {diagnosis}")

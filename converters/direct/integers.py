@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from neurodnn.converters.direct.plan import ONES, Path, Unit, constant_path, step_response
+from neurodnn.converters.direct.plan import ONES, Unit, constant_path, step_response
 from neurodnn.converters.direct.weights import choose_scale, rounded
 from neurodnn.converters.quantise.schedule import HEADROOM
 from neurodnn.hardware.target import Target

@@ -63,7 +63,7 @@ def plan(graph: Graph, marks: dict[str, Mark], steps: int, binary_input: bool) -
         if node.kind == "relu":
             raise UnsupportedModelError(f"{node.origin} rectifies, in a model that spikes. Use IF or LIF in its place.")
         paths = [Path(mark.echoes, diagonal(1.0, grid(node.shape)))] if mark.echoes else _paths(node, passing)
-        paths = [replace(p, map=aligned(p.map, shapes[p.source], node.shape)) for p in paths if p.delay < steps]  # type: ignore[arg-type]
+        paths = [replace(p, map=aligned(p.map, shapes[p.source], node.shape)) for p in paths if p.delay < steps]
         if node.kind == "linear":
             units.append(_readout(node, paths, steps))
         elif mark.threshold is not None:
@@ -129,7 +129,8 @@ def _readout(layer: Layer, paths: list[Path], steps: int) -> Unit:
     kept = tuple(replace(p, keeps=()) for p in paths if p.source != ONES)
     if not kept:
         raise UnsupportedModelError("The model's output does not depend on its input. Check its weights and delays.")
-    return Unit(layer.name, layer.origin, layer.shape, kept, bias, *(0.0, 0.0, *keeps)[-2:])
+    *_, current, voltage = 0.0, 0.0, *keeps
+    return Unit(layer.name, layer.origin, layer.shape, kept, bias, current, voltage)
 
 
 def step_response(keeps: tuple[float, ...], steps: int) -> float:
@@ -142,14 +143,14 @@ def step_response(keeps: tuple[float, ...], steps: int) -> float:
 
 def _pool(pool: MaxPool, passing: dict[str, list[Path]], binary_input: bool) -> Unit:
     """The largest of some spikes is whether there is any."""
-    path, *others = passing.get(pool.source, [Path(pool.source, diagonal(1.0, pool.window.source))]) or [None]
-    if not path or others or path.keeps or uniform_factor(path.map) != 1 or (path.source == INPUT and not binary_input):
+    read = passing.get(pool.source, [Path(pool.source, diagonal(1.0, pool.window.source))])
+    if [not p.keeps and uniform_factor(p.map) == 1 and (p.source != INPUT or binary_input) for p in read] != [True]:
         raise UnsupportedModelError(
             f"{pool.origin} takes the largest of values that are not spikes, which synapses cannot do. Pool straight "
             "after a spiking layer, or use average pooling."
         )
     size = math.prod(pool.shape)
-    paths = (replace(path, map=pool.window),)
+    paths = (replace(read[0], map=pool.window),)
     return Unit(pool.name, pool.origin, pool.shape, paths, np.zeros(size), threshold=np.full(size, 0.5))
 
 

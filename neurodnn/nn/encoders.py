@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from neurodnn.errors import NeuroDNNError
+from neurodnn.errors import NeuroDNNError, UnsupportedModelError
 from neurodnn.nn.checks import count, numbers, room_for
 
 
@@ -18,13 +18,13 @@ def rate(x: Any, steps: int) -> Tensor:
 def poisson(x: Any, steps: int, generator: torch.Generator | None = None) -> Tensor:
     """A spike on each step with probability `x`, drawn from `generator` or else from torch's own."""
     x, _ = _shares(x, steps)
-    return (torch.rand(steps, *x.shape, generator=generator, device=x.device) < x).float()
+    return torch.rand(steps, *x.shape, generator=generator, device=x.device).lt_(x)
 
 
 def latency(x: Any, steps: int) -> Tensor:
     """One spike, on the first step for 1 and later for less. A value of 0 sends none."""
     x, times = _shares(x, steps)
-    return ((times == ((1 - x) * (steps - 1)).round()) & (x > 0)).float()
+    return times.eq((1 - x).mul(steps - 1).round()).logical_and(x).float()
 
 
 def delta(x: Any, threshold: Any) -> Tensor:
@@ -32,6 +32,7 @@ def delta(x: Any, threshold: Any) -> Tensor:
 
     The level starts at the first sample and moves one threshold a spike, so slow drifts are sent too.
     """
+    _refuse_conversion()
     x = numbers("x", x)
     threshold = numbers("threshold", threshold, 1e-30).to(x.device)
     if not x.ndim or any(a not in (1, b) for a, b in zip(threshold.shape[::-1], (*x.shape[:0:-1], 0), strict=False)):
@@ -43,8 +44,14 @@ def delta(x: Any, threshold: Any) -> Tensor:
     return spikes
 
 
+def _refuse_conversion() -> None:
+    if torch.compiler.is_exporting():
+        raise UnsupportedModelError("The model encodes its own input, which is the host's work. Encode it beforehand.")
+
+
 def _shares(given: Any, steps: int) -> tuple[Tensor, Tensor]:
     """The values, and each step's number in a shape that broadcasts against them."""
+    _refuse_conversion()
     x = (
         numbers("x", given, 0, 255) / 255
         if str(getattr(given, "dtype", "")).endswith("uint8")

@@ -46,7 +46,9 @@ class Form:
 
     def taken(self, outputs: list[Tensor]) -> list[Tensor]:
         """The model's outputs as `[N, ...]`."""
-        return [out if axis is None else out.sum(axis) for out, axis in zip(outputs, self.summed, strict=True)]
+        pairs = [(out, axis) for out, axis in zip(outputs, self.summed, strict=True) if out.ndim or len(outputs) == 1]
+        # Trains of hidden spikes, and penalties on them, may come beside the scores.
+        return [out for out, axis in pairs if axis is None] or [out.sum(axis) for out, axis in pairs]
 
 
 class BatchFirst(nn.Module):
@@ -102,29 +104,34 @@ def read_for(
     # One train of another length than was asked for is rather a batch of grey pictures.
     if x is not None and x.ndim > 1 and labels in (None, x.shape[1]) and (x.shape[1] > 1 or steps in (None, len(x))):
         forms.append(Form((x.shape[0], *x.shape[2:]), time_first=True, time_axis=0))
+    literal = forms[0] if forms else None
     if not forms or labels in (None, len(x)):
         whole = read(data)
         shapes = offered_shapes(whole.train)
         forms = [*map(Form, shapes), *forms]
         forms += [Form(shape, time_first=True, time_axis=int(x is not None)) for shape in shapes]
         forms += [Form(shape, steps or 1, repeats=True) for shape in shapes]
-    form = _first_that_runs(model.eval(), forms, steps)
+    form = _first_that_runs(model.eval(), forms, literal, steps)
     if whole is None or (x is not None and form.time_axis == 0):
         whole = Data(train_split(x, y, 0))
     form = replace(form, counts=are_scaled_counts(sample(whole.train, 64).x))
     return form, form.shaped(whole)
 
 
-def _first_that_runs(model: nn.Module, forms: list[Form], steps: int | None) -> Form:
+def _first_that_runs(model: nn.Module, forms: list[Form], literal: Form | None, steps: int | None) -> Form:
     failures, lengths = dict[bool, Exception](), list[int]()
     for form in forms:
-        if (form.time_first and not 1 < form.shape[0] <= MAX_STEPS) or (form.repeats and lengths):
+        # An axis of length 1 is time only if the caller put it first.
+        if (form.time_first and form.shape[0] == 1 and form is not literal) or (form.repeats and lengths):
             continue
+        long = form.time_first and form.shape[0] > MAX_STEPS
         try:
-            found = _tried(model, form)
+            found = _tried(model, replace(form, shape=(2, *form.shape[1:])) if long else form)
         except Exception as error:  # The user's own code may raise anything.
             failures.setdefault(form.time_first, error)
             continue
+        if found and (long or found.steps > MAX_STEPS):
+            raise NeuroDNNError(f"The trains have more than {MAX_STEPS} steps. Give shorter ones, as [time, N, ...].")
         if found and form.repeats and not steps:
             raise NeuroDNNError(
                 f"The model takes trains [time, N, ...], but the samples, of shape {form.shape}, have no time axis. "

@@ -115,7 +115,7 @@ def _empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device="cpu")
     spare = np.empty(size + _LINE_BYTES, np.uint8)
     storage = torch.from_numpy(spare[-spare.ctypes.data % _LINE_BYTES :][:size]).untyped_storage()
-    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape)
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage).resize_(shape)
 
 
 def _array(values: Tensor) -> Array:

@@ -24,8 +24,8 @@ def plot_raster(spikes: Any, sample: int = 0, axes: Any = None) -> "Figure":
     for panel, train in _panels(spikes, sample, axes):
         steps, neurons = np.nonzero(train)
         colours = np.where(train[steps, neurons] > 0, "black", "tab:red")
-        height = float(np.clip(100 / train.shape[1], 1, 10))
-        panel.scatter(steps, neurons, height**2, colours, marker="|", linewidths=1, rasterized=len(steps) > 10_000)
+        height = float(np.clip(100 / train.shape[1], 2.5, 10))
+        panel.scatter(steps, neurons, height**2, colours, marker="|", linewidths=1.5, rasterized=len(steps) > 10_000)
         panel.set(ylabel="neuron", ylim=(-0.5, train.shape[1] - 0.5))
         panel.locator_params("y", integer=True, min_n_ticks=1)
     return panel.figure  # type: ignore[no-any-return]

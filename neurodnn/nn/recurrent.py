@@ -23,12 +23,14 @@ def run_recurrent(
     if isinstance(feedback, nn.Linear) and is_matrix(feedback, x) and feedback.weight.shape == x.shape[2:] * 2:
         table = torch.stack([torch.as_tensor(value, dtype=x.dtype).expand(x.shape[2]) for value in neurons])
         x = x if feedback.bias is None else x + feedback.bias
-        out, last = _Dense.apply(x, feedback.weight, table, state, flags_of(rules))
+        out, last = _dense(x, feedback.weight, table, state, flags_of(rules))
     else:
         spikes, outputs, last = state[2].to(x.dtype), [], state
         for frame in x:
-            fired, last = run_neurons((frame + _fed(feedback, spikes))[None], neurons, rules, state=last)
-            outputs.append(spikes := fired[0])
+            fired, after = run_neurons((frame + _fed(feedback, spikes))[None], neurons, rules, state=last)
+            assert after is not None
+            spikes, last = fired[0], after
+            outputs.append(spikes)
         out = torch.stack(outputs)
     # The kernels' own record of the last spikes passes no gradient.
     return out, torch.cat([last[:2], out[-1:]])
@@ -87,6 +89,9 @@ class _Dense(torch.autograd.Function):
             by_sent.addmm_(by_frame, weight)
         by_weight = by_x.flatten(0, 1).T @ states[:-1, 2].flatten(0, 1)
         return by_x, by_weight, by_neurons[0], by_state, None
+
+
+_dense: Callable[..., tuple[Tensor, Tensor]] = _Dense.apply
 
 
 def _steps(state: Tensor, x: Tensor) -> Tensor:

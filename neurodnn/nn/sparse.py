@@ -1,5 +1,6 @@
 """Cheaper ways to run ordinary layers on spikes. They give the layers' own results and gradients."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -20,14 +21,14 @@ def applied(layer: nn.Module, x: Tensor) -> Any:
     if is_plain(layer, x) and type(layer) in _POOLS and x.requires_grad:
         return _pooled(layer, x)
     if isinstance(layer, nn.Linear) and is_matrix(layer, x) and (listed := _listed(layer, x)):
-        return _Events.apply(x, layer.weight, layer.bias, *listed)
+        return _events(x, layer.weight, layer.bias, *listed)
     return layer(x)
 
 
 def is_plain(layer: nn.Module, x: Any) -> bool:
     """Whether nothing watches the call: no tracer or transform, and no hook, such as pruning's."""
     hooked = layer._forward_pre_hooks or layer._forward_hooks or layer._backward_hooks or layer._backward_pre_hooks
-    traced = torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
+    traced = torch.compiler.is_compiling() or torch._C._is_tracing() or torch._C._are_functorch_transforms_active()
     return type(x) is Tensor and not (hooked or traced or nn.modules.module._has_any_global_hook())
 
 
@@ -87,6 +88,9 @@ class _Events(torch.autograd.Function):
             by_weight = _product(by_source, grad, None, weight.shape[::-1]).T
         by_bias = grad.view(-1, len(weight)).sum(0) if by_bias else None
         return grad @ weight if by_x else None, None if by_weight is False else by_weight, by_bias, None, None, None
+
+
+_events: Callable[..., Tensor] = _Events.apply
 
 
 def _product(listed: Any, matrix: Tensor, bias: Tensor | None, shape: tuple[int, ...]) -> Tensor:

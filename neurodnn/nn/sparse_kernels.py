@@ -27,7 +27,7 @@ def compress(x: Array, starts: Array, columns: Array, values: Array) -> bool:
             count += np.uint64(own[column] != 0)
         for at in range(count):
             values[found + at] = own[free[at]]
-        found = starts[row + 1] = found + np.int64(count)
+        found = starts[row + 1] = found + int(np.int64(count))
     return True
 
 

@@ -28,7 +28,7 @@ class OverTime(nn.Sequential):
         frames = trains(self, x).flatten(0, 1)
         for layer in self:
             frames = applied(layer, frames)
-        return frames.unflatten(0, x.shape[:2])
+        return torch.unflatten(frames, 0, x.shape[:2])
 
 
 class Delay(nn.Module):

@@ -106,6 +106,7 @@ MODELS = {
         lambda: Written(lambda x, a, b, c: c(b(a(x).expand(T, -1, -1))).sum(0), *mlp(IF(reset="subtract"))),
         real(N, 12),
     ),
+    "one frame": (lambda: mlp(LIF(threshold=0.3)), TRAIN[:1]),
     "one step": (lambda: starting(lambda x: x[None], mlp(LIF(threshold=0.3))), real(N, 12)),
 }
 
@@ -185,6 +186,12 @@ def test_lava_gives_the_same_spikes(lava, name, tmp_path):
     assert (checked.mismatches, checked.spikes > 100) == (0, True)
 
 
+def test_hidden_spikes_may_come_beside_the_scores():
+    model, x = made("voltages")
+    both = Written(lambda x, a, b, c: (fired := b(a(x)), c(fired).sum(0), fired.mean()), *model)
+    assert error(nd.convert(both, x), model, x) < 0.1
+
+
 def looped(x, a, b, c):
     state, total = None, 0
     for frame in a(x).split(1):
@@ -210,6 +217,7 @@ def looped(x, a, b, c):
         (lambda: ending(lambda v: v.cumsum(0), mlp(LIF())), "differs from the model"),
         (lambda: ending(lambda v: v - v.mean(0), mlp(LIF())), "after the last step"),
         (lambda: ending(lambda v: v * torch.arange(T).view(T, 1, 1), mlp(LIF())), "steps differently"),
+        (lambda: starting(lambda x: nd.nn.rate(x.mean(0), T), mlp(LIF())), "Encode it beforehand"),
         (lambda: Written(looped, *mlp(LIF())), "is given a state"),
     ],
 )
@@ -221,7 +229,12 @@ def test_what_the_chip_cannot_express_is_refused(make, words):
 
 @pytest.mark.parametrize(
     ("x", "options", "words"),
-    [(TRAIN, {"steps": 5}, "runs for 8 steps"), (TRAIN, {"tune": 9}, "Leave out tune"), (TRAIN[..., :5], {}, "shape")],
+    [
+        (TRAIN, {"steps": 5}, "runs for 8 steps"),
+        (TRAIN, {"tune": 9}, "Leave out tune"),
+        (torch.zeros(5000, 2, 12), {}, "4096 steps"),
+        (TRAIN[..., :5], {}, "shape"),
+    ],
 )
 def test_options_and_data_that_do_not_fit_are_refused(x, options, words):
     with pytest.raises(nd.NeuroDNNError, match=words):
