@@ -12,9 +12,18 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session")
 def lava():
+    return _interpreter(netx=False)
+
+
+@pytest.fixture(scope="session")
+def netx():
+    return _interpreter(netx=True)
+
+
+def _interpreter(netx):
     """Lava's interpreter. In CI its absence is a failure."""
     try:
-        return lava_python()
+        return lava_python(netx)
     except LavaError as error:
         if os.environ.get("CI"):
             raise

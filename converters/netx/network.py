@@ -18,8 +18,10 @@ from neurodnn.converters.lava.stream import runs, stream
 def import_netx() -> Any:
     """NetX imports torch through two modules that CUBA networks never use. Without torch, they are left empty."""
     if find_spec("torch") is None:
+        # Lava looks for process models by running every file beside these, so they must seem to lie in NetX.
+        place = str(Path(next(iter(import_module("lava.lib.dl").__path__)), "netx", "sequential_modules.py"))
         for unused in ("lava.lib.dl.slayer.neuron.rf", "lava.lib.dl.netx.sequential_modules"):
-            vars(sys.modules.setdefault(unused, ModuleType(unused))).update(neuron_params=None, __file__=__file__)
+            vars(sys.modules.setdefault(unused, ModuleType(unused))).update(neuron_params=None, __file__=place)
     return import_module("lava.lib.dl.netx")
 
 

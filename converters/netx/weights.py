@@ -15,5 +15,8 @@ def loads_unchanged(*matrices: Array) -> bool:
     if low < LOWEST or high > HIGHEST:
         return False
     shift = math.floor(math.log2(min(LOWEST / low, HIGHEST / high if high > 0 else math.inf)))
+    if high >= 0 and not shift and any((m % 2).any() for m in matrices):
+        # Odd weights this large take a ninth bit, which only a matrix of mixed sign has to spare.
+        return all(m.min() < 0 < m.max() for m in matrices)
     # Lava clips a matrix without positive weights at -255.
     return not any(m.max() <= 0 and int(m.min()) << shift == LOWEST for m in matrices)

@@ -38,7 +38,7 @@ def frames(export: Export, codes: Any) -> Any:
 
 def voltage(export: Export, outputs: Any) -> Any:
     """The read-out's voltage, from the graph's output on every step."""
-    sums = outputs[slice(*export.network["summed"])].sum(0, np.float64).ravel().round().astype(np.int64)
+    sums = np.floor(outputs[slice(*export.network["summed"])].sum(0, np.float64)).ravel().astype(np.int64)
     limit = export.network["voltage_limit"]
     return (WEIGHT_UNIT * sums + export.arrays["readout.constant"]).clip(-limit, limit)
 

@@ -61,7 +61,7 @@ def timing(network: Network) -> Timing:
 
 def constant_voltage(readout: Population) -> Array:
     """What the read-out gains without any spike."""
-    return readout.each(readout.initial) + _steady(readout) * readout.duration
+    return np.asarray(readout.each(readout.initial) + _steady(readout) * readout.duration)
 
 
 def _check_neurons(network: Network) -> None:
@@ -121,11 +121,12 @@ def _haste(projection: Projection, lags: dict[str, int]) -> int:
 
 
 def _rounds_alike(network: Network, projection: Projection) -> bool:
-    """A fraction of a weight changes no spike if it comes once, and if float32 has room for it."""
+    """A fraction of a weight changes no spike or output if it comes once, and if float32 has room for it."""
     target = network.population(projection.target)
     once = len(network.sending(projection)) * sum(p.source == INPUT for p in network.incoming(target)) == 1
-    room = target_of(network).max_pulse.bit_length() + 1 - projection.exponent <= EXACT_BITS
-    return projection.exponent >= 0 or (once and room and _is_whole(target) and bool(target.firing))
+    largest = 2 * target_of(network).max_pulse if target.firing else target_of(network).max_sum
+    room = largest.bit_length() - projection.exponent <= EXACT_BITS
+    return projection.exponent >= 0 or (once and room and _is_whole(target))
 
 
 def _is_whole(population: Population) -> bool:
@@ -134,7 +135,7 @@ def _is_whole(population: Population) -> bool:
 
 def _steady(population: Population) -> Array:
     """The voltage that each neuron gains on every step."""
-    return population.each(population.bias) + WEIGHT_UNIT * population.each(population.drive)
+    return np.asarray(population.each(population.bias) + WEIGHT_UNIT * population.each(population.drive))
 
 
 def _feeding(network: Network, population: Population) -> list[Projection]:

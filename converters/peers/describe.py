@@ -9,7 +9,7 @@ import numpy as np
 from neurodnn.converters.folder.contents import Contents, population_keys, refuse
 from neurodnn.converters.folder.process import Interpreter, own_python
 from neurodnn.ir.linear import Array, Conv, Dense
-from neurodnn.ir.network import Network, Population, Projection
+from neurodnn.ir.network import INPUT, Network, Population, Projection
 from neurodnn.ir.neuron import FULL_DECAY, WEIGHT_UNIT
 
 LIBRARIES = {"snntorch": "snnTorch", "norse": "Norse"}
@@ -26,7 +26,8 @@ def contents(package: str, network: Network) -> Contents:
     if network.clock:
         refuse(library, "it is lowered", "Give the network as it was before `lower`.")
     arrays: dict[str, Array] = {}
-    populations = []
+    populations, encoder = [], network.encoder
+    input_unit = _power_of_two(np.abs((encoder.high - encoder.low) * encoder.gain).max())
     for population in network.populations:
         key, firing = keys[population.name], population.firing
         reset, values = _neurons(network, population, library)
@@ -35,6 +36,7 @@ def contents(package: str, network: Network) -> Contents:
         for index, projection in enumerate(network.incoming(population)):
             options, own = _projection(projection)
             arrays |= {f"{key}.projection{index}.{name}": array for name, array in own.items()}
+            options["source_unit"] = input_unit if projection.source == INPUT else 1
             projections.append({"key": f"{key}.projection{index}", "source": projection.source, **options})
         populations.append(
             {
@@ -91,7 +93,11 @@ def _unit(network: Network, population: Population, values: dict[str, Array]) ->
     weights = [np.abs(p.synapses.weight).max(initial=0) * 2.0**p.exponent for p in network.incoming(population)]
     ramp = np.median(values["bias"]) if population.window and population.firing else 0
     typical = np.median(values["threshold"]) or ramp or max(weights, default=1)
-    return float(2.0 ** round(math.log2(max(1, typical))))
+    return _power_of_two(typical)
+
+
+def _power_of_two(value: Any) -> float:
+    return float(2.0 ** round(math.log2(max(1, value))))
 
 
 def _projection(projection: Projection) -> tuple[dict[str, Any], dict[str, Array]]:

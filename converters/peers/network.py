@@ -1,7 +1,8 @@
 """The network as an ordinary torch module.
 
-Values are the integer network's, divided by a power of two for each population so that a spike is worth about 1, as
-surrogate gradients expect. In float64 that is exact. `.float()` trains faster, and may move a few spikes.
+Values are the integer network's, divided by a power of two for the input and for each population, so that they are
+about 1, as surrogate gradients and optimisers expect. In float64 that is exact.
+`.float()` trains faster, and may move a few spikes.
 """
 
 import sys
@@ -37,7 +38,8 @@ class Projection(nn.Module):
     def __init__(self, spec: dict[str, Any], arrays: dict[str, Any], unit: float) -> None:
         super().__init__()
         self.spec, self.unit = spec, unit
-        weight = torch.tensor(arrays[spec["key"] + ".weight"] * (2.0 ** spec["exponent"] / unit), dtype=torch.float64)
+        scale = 2.0 ** spec["exponent"] * spec["source_unit"] / unit
+        weight = torch.tensor(arrays[spec["key"] + ".weight"] * scale, dtype=torch.float64)
         self.synapses: nn.Module
         if spec["kind"] == "Sparse":
             places = (torch.tensor(arrays[f"{spec['key']}.{name}"]) for name in ("rows", "columns"))
@@ -45,7 +47,7 @@ class Projection(nn.Module):
             return
         if spec["kind"] == "Conv":
             sizes = spec["input"][0], len(weight), (weight.shape[2], weight.shape[3])
-            geometry = {name: tuple(spec[name]) for name in ("stride", "padding", "dilation")}
+            geometry: dict[str, Any] = {name: tuple(spec[name]) for name in ("stride", "padding", "dilation")}
             self.synapses = nn.Conv2d(*sizes, groups=spec["groups"], bias=False, device="meta", **geometry)
         else:
             self.synapses = nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
@@ -53,6 +55,7 @@ class Projection(nn.Module):
 
     def forward(self, spikes: Tensor) -> Tensor:
         x = spikes.reshape(len(spikes), *self.spec["input"])
+        x = x if self.spec["source_unit"] == 1 else x / self.spec["source_unit"]
         sums: Tensor = self.synapses(nn.functional.pad(x, self.spec["pad"]) if "pad" in self.spec else x)
         if self.spec["exponent"] < 0:
             # Graded input is rounded down to whole weights. The gradient passes straight through.

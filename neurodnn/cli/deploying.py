@@ -11,22 +11,28 @@ from neurodnn.errors import NeuroDNNError
 
 DATA_HELP = '"digits", a folder, or a file.'
 
-Model = Annotated[str, typer.Argument(help="file.py:ClassOrFactory, an .onnx file, timm:NAME, or a trained folder.")]
+Model = Annotated[
+    str, typer.Argument(help="file.py:ClassOrFactory, timm:NAME, a trained folder, or an ONNX, NIR or NetX file.")
+]
 Weights = Annotated[Path | None, typer.Option(help="A safetensors file or a torch checkpoint.")]
-Network = Annotated[Path, typer.Argument(metavar="NET.snn")]
+Network = Annotated[
+    Path, typer.Argument(metavar="NET.snn", help="A saved network, a NetX file, or an exported NIR file.")
+]
+NetxSteps = Annotated[int | None, typer.Option("--steps", help="How long a NetX network's samples last.")]
 
 
 def convert(
     model: Model,
-    data: Annotated[str, typer.Option(help=f"Calibration data, which needs no labels: {DATA_HELP}")],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="NET.snn")],
+    data: Annotated[str | None, typer.Option(help=f"Calibration data, which needs no labels: {DATA_HELP}")] = None,
     weights: Weights = None,
     mean: Annotated[str | None, typer.Option(metavar="M,..", help="What the model's input has subtracted.")] = None,
     std: Annotated[str | None, typer.Option(metavar="S,..", help="What it is then divided by.")] = None,
     steps: Annotated[str, typer.Option(metavar="N|auto", help="The largest spike count of an activation.")] = "auto",
     schedule: Annotated[str, typer.Option(help="staged or streaming.")] = "staged",
-    target: Annotated[str, typer.Option(help="loihi2 or ideal.")] = "loihi2",
+    target: Annotated[str, typer.Option(help="loihi2, loihi1, ideal, or your own .toml file.")] = "loihi2",
     tune: Annotated[int, typer.Option(help="Steps of label-free distillation.")] = 0,
+    dt: Annotated[float | None, typer.Option(help="The length of a NIR graph's step, such as 1e-4.")] = None,
     as_json: Json = False,
 ) -> None:
     """Convert a trained model to an integer spiking network."""
@@ -35,23 +41,26 @@ def convert(
         from neurodnn.pipeline.convert import convert_model
 
         count = int(steps) if steps.isdecimal() else steps
-        figures.update(convert_model(model, weights, data, output, steps=count, target=target, tune=tune, **options))
+        figures.update(
+            convert_model(model, weights, data, output, dt, steps=count, target=target, tune=tune, **options)
+        )
 
 
 def simulate(
     network: Network,
     data: Annotated[str, typer.Option(help=f"{DATA_HELP} Its test split is used, if it has one.")],
-    backend: Annotated[str, typer.Option(help="auto, cpu or reference.")] = "auto",
+    backend: Annotated[str, typer.Option(help="auto, cpu, reference, cuda, snntorch, norse or lava.")] = "auto",
     stepped: Annotated[bool, typer.Option("--stepped", help="Run every step, even if there is a closed form.")] = False,
     min_accuracy: Annotated[float | None, typer.Option(min=0, max=1, help="Exit with status 1 below this.")] = None,
+    steps: NetxSteps = None,
     as_json: Json = False,
 ) -> None:
     """Run a network on data, and report its accuracy and cost."""
     with working(as_json) as figures:
-        from neurodnn.ir.storage import load
+        from neurodnn.pipeline.networks import load
         from neurodnn.pipeline.simulate import simulate
 
-        result = simulate(load(network), data, backend=backend, stepped=stepped)
+        result = simulate(load(network, steps), data, backend=backend, stepped=stepped)
         if min_accuracy is not None and result.accuracy is None:
             raise NeuroDNNError("--min-accuracy needs data with class labels. Give such data, or drop the option.")
         figures.update(result.figures())
@@ -62,16 +71,17 @@ def simulate(
 def export(
     network: Network,
     output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR")],
-    format: Annotated[str, typer.Option(help="lava.")] = "lava",
+    format: Annotated[str, typer.Option(help="lava, netx, nir, snntorch or norse.")] = "lava",
     data: Annotated[str | None, typer.Option(help="Take the golden inputs from here, not synthetic ones.")] = None,
+    steps: NetxSteps = None,
     as_json: Json = False,
 ) -> None:
     """Write a folder that runs the network in another library."""
     with working(as_json) as figures:
         from neurodnn.converters.export import export
-        from neurodnn.ir.storage import load
+        from neurodnn.pipeline.networks import load
 
-        loaded = load(network)
+        loaded = load(network, steps)
         export(loaded, output, format, data)
         figures.update(format=format, steps=loaded.steps, latency=loaded.latency, period=loaded.period)
         figures.update(export=str(output))
@@ -83,7 +93,7 @@ def verify(
     samples: Annotated[int, typer.Option(help="How many samples of --data to run.")] = 16,
     as_json: Json = False,
 ) -> None:
-    """Run an exported folder's script in Lava, and compare every spike and output with the network's."""
+    """Run an exported folder's script in its library, and compare each spike and output with the network's."""
     with working(as_json) as figures:
         from neurodnn.converters.export import verify
 
@@ -91,17 +101,17 @@ def verify(
         figures.update(asdict(result), where=result.where or None)
     require(
         not result.mismatches,
-        f"Lava differs, first in {next(iter(result.where), '')!r}. Either the folder was changed, or these inputs "
+        f"The export differs, first in {next(iter(result.where), '')!r}. Either the folder was changed, or these inputs "
         "drive that population past its calibrated range: convert with calibration data that is more like them.",
     )
 
 
 def setup_lava(as_json: Json = False) -> None:
-    """Find or install the Python 3.10 environment that verify runs Lava in."""
+    """Find or install the Python 3.10 environment that verify runs Lava and NetX in."""
     with working(as_json) as figures:
         from neurodnn.converters.lava.environment import lava_python
 
-        figures.update(python=str(lava_python()))
+        figures.update(python=str(lava_python(netx=True)))
 
 
 def _numbers(text: str | None, option: str) -> list[float] | None:

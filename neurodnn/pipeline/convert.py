@@ -5,16 +5,31 @@ from typing import Any
 
 from neurodnn.converters.convert import convert
 from neurodnn.converters.ledger import summary
+from neurodnn.errors import NeuroDNNError
 from neurodnn.ir.storage import check_replaceable
 from neurodnn.pipeline.models import open_model
+from neurodnn.pipeline.networks import holds_integers, load
 from neurodnn.pipeline.quantised import QUANTISED, read_quantised
 
+# What the command line passes for options that were left out.
+_UNSET = {"mean": None, "std": None, "schedule": "staged", "target": "loihi2", "tune": 0}
 
-def convert_model(spec: str, weights: Path | None, data: str, output: Path, **options: Any) -> dict[str, Any]:
+
+def convert_model(
+    spec: str, weights: Path | None, data: str | None, output: Path, dt: float | None = None, **options: Any
+) -> dict[str, Any]:
     """Convert with `options` as for `convert`, save the network, and return its figures."""
     check_replaceable(output)
+    if holds_integers(Path(spec)):
+        if weights or any(options.get(name, unset) != unset for name, unset in _UNSET.items()):
+            raise NeuroDNNError(f"{spec} holds an integer network already, which is taken as it is. Drop the options.")
+        network = load(spec, None if options["steps"] == "auto" else options["steps"])
+        network.save(output)
+        return {"steps": network.steps, "latency": network.latency, "period": network.period, "network": str(output)}
     quantised = Path(spec, QUANTISED)
-    model = read_quantised(quantised) if quantised.is_file() and not weights else open_model(spec, weights)
+    model = read_quantised(quantised) if quantised.is_file() and not weights else open_model(spec, weights, dt=dt)
+    if data is None:
+        raise NeuroDNNError("Converting needs some of the model's inputs to calibrate on. Give them with --data.")
     network = convert(model, data, **options)
     network.save(output)
     return summary(network) | {"network": str(output)}

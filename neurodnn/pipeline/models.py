@@ -1,4 +1,4 @@
-"""The command line's MODEL: a class in a Python file, an ONNX file, a timm model, or a folder that `train` wrote."""
+"""The command line's MODEL: a class in a Python file, an ONNX or NIR file, a timm model, or a trained folder."""
 
 from pathlib import Path
 from typing import Literal
@@ -8,6 +8,7 @@ from pydantic import PositiveInt
 from torch import nn
 
 from neurodnn.converters.capture.given import TIMM, Given, from_timm, given
+from neurodnn.converters.nir.module import from_nir
 from neurodnn.errors import NeuroDNNError
 from neurodnn.pipeline.recipe import Model, split_spec
 from neurodnn.pipeline.sources import instantiate
@@ -35,11 +36,16 @@ class Blueprint(Table):
     changes: tuple[Change, ...] = ()
 
 
-def open_model(spec: str, weights: Path | None = None, trained: bool = True) -> Given:
+def open_model(spec: str, weights: Path | None = None, trained: bool = True, dt: float | None = None) -> Given:
     """The model that `spec` names, in float32 and eval mode. Random weights are refused if it must be `trained`."""
-    if Path(spec).suffix.lower() == ".onnx":
-        if weights:
-            raise NeuroDNNError(f"{spec} holds its own weights. Drop --weights.")
+    suffix = Path(spec).suffix.lower()
+    if suffix in (".onnx", ".nir") and weights:
+        raise NeuroDNNError(f"{spec} holds its own weights. Drop --weights.")
+    if (suffix == ".nir") != (dt is not None):
+        raise NeuroDNNError("A .nir graph needs `neurodnn convert --dt`, the length of its step; no other model does.")
+    if dt is not None:
+        return Given(from_nir(spec, dt).eval())
+    if suffix == ".onnx":
         return given(spec)
     with seeded(0, _CPU):
         if spec.startswith(TIMM):
@@ -100,7 +106,7 @@ def _located(spec: str) -> tuple[Path, str]:
     if not path.is_dir() and path.suffix != ".py":
         raise NeuroDNNError(
             f"{spec} is not a model. Give file.py:ClassOrFactory, with any weights file after --weights, "
-            "an .onnx file, timm:NAME, or a folder that `neurodnn train` wrote."
+            "an .onnx, .nir or NetX file, timm:NAME, or a folder that `neurodnn train` wrote."
         )
     return path, name
 

@@ -24,6 +24,16 @@ def load(path: PathLike, steps: int | None = None) -> Network:
     return network
 
 
+def holds_integers(path: Path) -> bool:
+    """Whether this is a NetX file, or a NIR file that `export` wrote."""
+    if not is_hdf5(path):
+        return False
+    from neurodnn.converters.hdf5 import read_tree
+    from neurodnn.converters.nir.read import is_own
+
+    return "layer" in (tree := read_tree(path)) or is_own(tree)
+
+
 def is_hdf5(path: Path) -> bool:
     try:
         with path.open("rb") as file:

@@ -3,6 +3,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import nir
 import numpy as np
 import pytest
 import torch
@@ -70,6 +71,10 @@ def test_export_then_verify_passes_until_the_folder_is_changed(lava, converted):
         ("simulate n.snn --data digits", "shape"),
         ("export n.snn --format zip -o out", "lava"),
         ("verify .", "lacks"),
+        ("export n.snn --format netx -o out", 'reset="zero"'),
+        ("simulate n.snn --data d.npz --backend brian", "norse, lava"),
+        ("convert model.py:make --weights w.safetensors -o n.snn", "--data"),
+        ("convert graph.nir --data d.npz -o n.snn", "--dt"),
         ("convert model.py:make --data d.npz --steps -3 -o n.snn", "steps is"),
         ("convert model.py:make --data d.npz --mean half -o n.snn", "--mean"),
         ("convert model.py:make --data d.npz -o w.safetensors", "not a network"),
@@ -77,6 +82,29 @@ def test_export_then_verify_passes_until_the_folder_is_changed(lava, converted):
 )
 def test_bad_input_exits_with_status_2(converted, command, message):
     assert message in neurodnn(*command.split(), status=2)["error"]
+
+
+def test_a_nir_graph_converts_and_its_netx_export_simulates(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rng, ones = np.random.default_rng(0), np.ones(4)
+    neurons = nir.LIF(5e-3 * ones, 5 * ones, 0 * ones, ones)
+    nir.write("g.nir", nir.NIRGraph.from_list(nir.Linear(rng.normal(0.2, 0.4, (4, 6))), neurons))
+    np.savez("d.npz", x=np.float32(rng.random((50, 20, 6)) < 0.3))
+    assert neurodnn("convert", "g.nir", "--dt", 1e-3, "--data", "d.npz", "-o", "n.snn")["steps"] == 20
+    neurodnn("export", "n.snn", "--format", "netx", "-o", "out")
+    neurodnn("convert", "out/network.net", "-o", "back.snn")
+    first, *others = (
+        neurodnn("simulate", name, "--data", "d.npz") for name in ("n.snn", "out/network.net", "back.snn")
+    )
+    assert others == [first] * 2
+    assert "Drop" in neurodnn("convert", "out/network.net", "--tune", 5, "-o", "back.snn", status=2)["error"]
+
+
+def test_the_deployment_example_passes_its_gates(lava, tmp_path):
+    done = subprocess.run(
+        [sys.executable, EXAMPLES / "deploy.py", tmp_path], capture_output=True, text=True, check=True
+    )
+    assert "lava: 0 mismatches" in done.stdout
 
 
 def test_the_default_run_deploys_a_sparse_network_within_a_point_of_float(lava, tmp_path):
