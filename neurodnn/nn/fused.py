@@ -104,8 +104,8 @@ def _differentiate(ctx: Any, by_out: Tensor, by_last: Tensor) -> tuple[Tensor | 
 
 
 _forward.register_autograd(_differentiate, setup_context=_keep)
-_forward.register_kernel("cuda", lambda x, neurons, *rest: cuda.forward(x, neurons.contiguous(), *rest))
-_backward.register_kernel("cuda", lambda x, neurons, *rest: cuda.backward(x, neurons.contiguous(), *rest))
+_forward.register_kernel("cuda", cuda.forward)
+_backward.register_kernel("cuda", cuda.backward)
 
 
 def _empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

@@ -4,10 +4,7 @@ The backward pass works the forward pass out again, so that nothing is kept for 
 `[steps or 1, N, size]`; bfloat16 comes as int16. States are `[3, N, size]`, or empty where there is none.
 """
 
-import zlib
-from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numba
@@ -18,12 +15,7 @@ from neurodnn.nn import dynamics, vectors
 from neurodnn.nn.vectors import BLOCK, ROW
 from neurodnn.sim.cpu.jit import LANES, kernel
 
-_SOURCES = zlib.crc32(Path(dynamics.__file__).read_bytes())
-
-
-def _kernel(function: Callable[..., Any], parallel: bool = False) -> Any:
-    function.__qualname__ += f"_{_SOURCES:x}"  # A change to the dynamics must miss the cache too.
-    return kernel(function, parallel, vectors.__file__)
+_kernel = partial(kernel, sources=(dynamics, vectors))
 
 
 @_kernel

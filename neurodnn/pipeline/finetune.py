@@ -20,7 +20,7 @@ from neurodnn.data.sources import as_data, sample
 from neurodnn.data.split import Data, Indices, Split
 from neurodnn.data.trains import source_for
 from neurodnn.errors import ConversionError, NeuroDNNError
-from neurodnn.files import PathLike
+from neurodnn.files import PathLike, as_path
 from neurodnn.hardware.lower import lower
 from neurodnn.ir.linear import Array
 from neurodnn.ir.network import Network, as_network
@@ -70,7 +70,7 @@ def finetune(
         model = Trainable(resetting_to_zero(start) if plan.reset else start)
         if plan.reset and any(population.subtract.any() for population in model.given.populations):
             raise NeuroDNNError('Only a converted network can change its reset. Train this one with reset="zero".')
-    place = None if folder is None else Path(folder)
+    place = None if folder is None else as_path(folder)
     result = fit_integers(model, x, data, plan, plan, teacher if plan.distil else None, place)
 
     tuned = model.network()

@@ -1,9 +1,11 @@
 """The `cpu` back end: blocks of samples, each through the whole network on its own thread."""
 
+import os
 from threading import Lock
 from weakref import WeakKeyDictionary
 
 import numpy as np
+from numba.core.compiler_lock import global_compiler_lock
 
 from neurodnn.ir.linear import Array
 from neurodnn.ir.network import Network
@@ -23,6 +25,9 @@ BLOCK_BYTES = 1 << 26
 _closed: WeakKeyDictionary[Network, ClosedForm | None] = WeakKeyDictionary()
 _stepped: WeakKeyDictionary[Network, dict[bool, Stepped | None]] = WeakKeyDictionary()
 _building = Lock()
+# A child that is forked while another thread holds a lock would wait for ever. The last registered is taken first.
+for _lock in (global_compiler_lock, _building) if hasattr(os, "register_at_fork") else ():
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 def run(network: Network, codes: Array, record: bool, stepped: bool) -> Activity:

@@ -1,8 +1,10 @@
 """How kernels are compiled, and the tile sizes that suit this machine."""
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numba
@@ -21,10 +23,15 @@ _SHARED += [Path(__file__).with_name(f"{name}.py") for name in ("jit", "lanes", 
 _SOURCES = zlib.crc32(b"".join(map(Path.read_bytes, _SHARED)))
 
 
-def kernel(function: Callable[..., Any], parallel: bool = False, source: str = __file__) -> Any:
+def kernel(function: Callable[..., Any], parallel: bool = False, sources: Iterable[ModuleType] = ()) -> Any:
     """Compile on first use, for every shape, and cache on disk. Kernels release the GIL, so threads use all cores.
 
-    `source` is one more file whose code the kernel takes in.
+    `sources` are further modules whose code the kernel takes in.
     """
-    function.__qualname__ += f"_{zlib.crc32(Path(source).read_bytes(), _SOURCES):x}"
-    return numba.njit(cache=True, nogil=True, error_model="numpy", parallel=parallel)(function)
+    code = b"".join(Path(str(module.__file__)).read_bytes() for module in sources)
+    function.__qualname__ += f"_{zlib.crc32(code, _SOURCES):x}"
+    compiler = partial(numba.njit, nogil=True, error_model="numpy", parallel=parallel)
+    try:
+        return compiler(cache=True)(function)
+    except RuntimeError:  # Neither the package's folder nor the user's cache can be written.
+        return compiler()(function)
