@@ -1,6 +1,8 @@
 """HDF5 files as nested dictionaries of arrays and text. NetX and NIR are both such files."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from io import BytesIO
 from pathlib import Path
 from typing import Any
 
@@ -51,8 +53,16 @@ def write_tree(path: Path, tree: Mapping[str, Any]) -> None:
             else:
                 group.create_dataset(name, data=value, compression="gzip" if np.size(value) > 256 else None)
 
-    with h5py.File(path, "w") as file:
+    with buffered(path) as buffer, h5py.File(buffer, "w") as file:
         write(file, tree)
+
+
+@contextmanager
+def buffered(path: Path) -> Iterator[BytesIO]:
+    """Memory to write the file in first, since HDF5's library crashes when a disk fills up."""
+    buffer = BytesIO()
+    yield buffer
+    path.write_bytes(buffer.getbuffer())
 
 
 def same(one: Any, other: Any) -> bool:

@@ -101,8 +101,8 @@ def verify(
         figures.update(asdict(result), where=result.where or None)
     require(
         not result.mismatches,
-        f"The export differs, first in {next(iter(result.where), '')!r}. Either the folder was changed, or these inputs "
-        "drive that population past its calibrated range: convert with calibration data that is more like them.",
+        f"The export differs, first in {next(iter(result.where), '')!r}. Either the folder was changed, or these "
+        "inputs drive that population past its calibrated range: convert with calibration data that is more like them.",
     )
 
 
