@@ -1,11 +1,11 @@
 """`convert`: a trained torch model to an integer spiking network."""
 
+import os
 import warnings
 from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any, Literal
 
-import torch
 from torch import nn
 
 from neurodnn.converters.capture.given import Given, given
@@ -15,7 +15,8 @@ from neurodnn.converters.prepare import Prepared, prepare
 from neurodnn.converters.quantise.calibrate import SCHEDULES, Calibrator
 from neurodnn.converters.quantise.model import QuantisedModel
 from neurodnn.data.sources import as_source
-from neurodnn.errors import ConversionError, NeuroDNNError
+from neurodnn.data.split import Data, Split
+from neurodnn.errors import ConversionError, ConversionWarning, NeuroDNNError
 from neurodnn.files import PathLike
 from neurodnn.hardware.lower import lower
 from neurodnn.hardware.target import load_target
@@ -24,11 +25,14 @@ from neurodnn.ir.network import Network
 from neurodnn.ir.validate import MAX_STEPS
 from neurodnn.nn.form import is_spiking
 from neurodnn.progress import task
+from neurodnn.training.seeding import taking_turn
 
 # steps="auto" takes the fewest of these that keep MIN_AGREEMENT of the float model's answers within MAX_ERROR, or
 # that stay within SMALL_ERROR: a regression has no answers to keep, and near ties cannot be kept.
 LADDER = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 MIN_AGREEMENT, MAX_ERROR, SMALL_ERROR = 0.98, 0.10, 0.05
+# If even the best is this far off, it is returned only to a caller who asks for its steps.
+REFUSED_ERROR = 0.5
 
 
 @dataclass(frozen=True)
@@ -61,9 +65,12 @@ def convert(
         raise NeuroDNNError(f'steps is {steps!r}. Give a whole number from 1 to {MAX_STEPS}, or "auto".')
     if not _is_count(tune, 0, 10**7):
         raise NeuroDNNError(f"tune is {tune!r}. Give a number of distillation steps, or 0 for none.")
-    if schedule not in SCHEDULES:
+    if not isinstance(schedule, str) or schedule not in SCHEDULES:
         raise NeuroDNNError(f"There is no schedule {schedule!r}. Choose from {', '.join(SCHEDULES)}.")
-    chip = load_target(target)
+    chip, source = load_target(target), None
+    if isinstance(calibration, str | os.PathLike | Data | Split):
+        calibration = source = as_source(calibration, "train")
+    columns = source.columns if isinstance(source, Split) else ()
     if isinstance(model, QuantisedModel):
         trained = (model.schedule.steps, model.schedule.name, model.target)
         if (
@@ -76,14 +83,15 @@ def convert(
                 f"This model was trained as a {trained[1]} network for {trained[2].name} at steps={trained[0]}, and "
                 "is deployed exactly so. Give that target and leave out the other options, or convert the float model."
             )
-        return _finished(model.network(), as_source(calibration, "train").classes, {"headroom": model.headroom()})
-    with torch.random.fork_rng(devices=[]):
+        classes = as_source(calibration, "train").classes
+        return _finished(model.network(), classes, {"headroom": model.headroom()}, columns)
+    with taking_turn():
         model = given(model)
     if is_spiking(model.module):
         if tune:
             raise NeuroDNNError("This model spikes already, and is only rounded. Leave out tune; `finetune` trains on.")
         length = None if steps == "auto" else int(steps)
-        return _finished(*convert_direct(model.module, calibration, length, chip, mean, std))
+        return _finished(*convert_direct(model.module, calibration, length, chip, mean, std), columns)
     prepared = prepare(model, calibration, mean, std)
     with task("Measuring activations"):
         calibrator, floats = Calibrator(prepared.graph, prepared.x, schedule, chip), float_scores(prepared)
@@ -100,16 +108,23 @@ def convert(
     # A model whose outputs barely vary can lose that variation and still give its answers. Few steps were asked for.
     if fidelity.collapsed and (steps == "auto" or fidelity.agreement < 0.8 or floats[0].size == 1):
         raise ConversionError(f"The conversion collapsed. {diagnosis(trial.network, ledger)}")
+    if steps == "auto" and fidelity.error > REFUSED_ERROR and not (fidelity.has_answers and fidelity.agreement >= 0.8):
+        raise ConversionError(
+            f"No number of steps keeps the model's answers. {diagnosis(trial.network, ledger)} To take this network "
+            f"as it is, give steps={trial.network.steps}."
+        )
     if fidelity.collapsed or (steps == "auto" and trial.excess > 1):
-        warnings.warn(f"The conversion is outside the tolerance. {diagnosis(trial.network, ledger)}", stacklevel=2)
-    return _finished(trial.network, prepared.classes, ledger)
+        message = f"The conversion is outside the tolerance. {diagnosis(trial.network, ledger)}"
+        warnings.warn(message, ConversionWarning, stacklevel=2)
+    return _finished(trial.network, prepared.classes, ledger, columns)
 
 
-def _finished(network: Network, classes: tuple[str, ...], ledger: dict[str, Any]) -> Network:
-    """The network with its class names and ledger, once it is known to fit its target."""
+def _finished(network: Network, classes: tuple[str, ...], ledger: dict[str, Any], columns: tuple[str, ...]) -> Network:
+    """The network with its names and ledger, once it is known to fit its target."""
     lower(network)
     named = len(classes) == max(2, (*network.readout.shape, 1)[0])
-    return replace(network, classes=classes if named else (), ledger=ledger)
+    encoder = replace(network.encoder, columns=columns)
+    return replace(network, encoder=encoder, classes=classes if named else (), ledger=ledger)
 
 
 def _is_count(value: Any, low: int, high: int) -> bool:

@@ -17,7 +17,7 @@ from neurodnn.converters.peers import describe as peers
 from neurodnn.data.sources import sample
 from neurodnn.data.trains import source_for
 from neurodnn.errors import NeuroDNNError
-from neurodnn.files import PathLike
+from neurodnn.files import PathLike, as_path
 from neurodnn.ir.linear import Array
 from neurodnn.ir.network import Network, as_network
 from neurodnn.progress import task
@@ -59,14 +59,14 @@ def export(network: Network, folder: PathLike, format: str = "lava", data: Any =
             if data is None
             else sample(source_for(encoder, data, "test"), GOLDEN_SAMPLES).x
         )
-        write_folder(network, format, contents, Path(folder), x)
+        write_folder(network, format, contents, as_path(folder), x)
 
 
 def verify(folder: PathLike, data: Any = None, samples: int = VERIFIED_SAMPLES) -> Verification:
     """Run an exported folder's script in its library, on its golden inputs or on up to `samples` of `data`."""
     if not isinstance(samples, int) or samples < 1:
         raise NeuroDNNError(f"samples is {samples!r}. Give a whole number from 1.")
-    exported = Folder(Path(folder))
+    exported = Folder(as_path(folder))
     x = (
         exported.golden_inputs
         if data is None

@@ -70,12 +70,12 @@ def draw_up(model: QuantisedModel, prepared: Prepared, floats: Array, spiking: A
     quantised = spiking if staged else _scores(model.counted, prepared)
     layers = _layers(model, prepared.x[:LAYER_SAMPLES])
     stages: dict[str, dict[str, float]] = {
-        "float": {"error": 0.0, "agreement": 1.0, **_labelled(floats, prepared)},
-        "folded": {"error": prepared.fold_error, "agreement": 1.0, **_labelled(floats, prepared)},
+        "float": {"error": 0.0, "agreement": 1.0, **labelled(floats, prepared)},
+        "folded": {"error": prepared.fold_error, "agreement": 1.0, **labelled(floats, prepared)},
     }
     for name, scores in (("quantised", quantised), ("spiking", spiking)):
         own = Fidelity.of(scores, floats)
-        stages[name] = {"error": own.error, "agreement": own.agreement, **_labelled(scores, prepared)}
+        stages[name] = {"error": own.error, "agreement": own.agreement, **labelled(scores, prepared)}
     figures = {"samples": len(floats), "headroom": model.headroom(), "float_multiplies": prepared.multiplies}
     return figures | {"stages": stages, "layers": layers}
 
@@ -107,7 +107,7 @@ def _scores(model: Callable[[torch.Tensor], torch.Tensor], prepared: Prepared) -
     return torch.cat([model(part) for part in tensor(prepared.x).split(batch_size(prepared.graph))]).numpy()
 
 
-def _labelled(scores: Array, prepared: Prepared) -> dict[str, float]:
+def labelled(scores: Array, prepared: Prepared) -> dict[str, float]:
     """Calibration needs no labels, so those that do not fit the outputs are passed over."""
     graph, names = prepared.graph, len(prepared.classes)
     if prepared.y is None or names not in (0, max(2, (*graph.output_shape, 1)[0])):

@@ -18,9 +18,11 @@ from neurodnn.data.sources import Stream, as_source, calibration_sample
 from neurodnn.data.split import array_split, as_array
 from neurodnn.errors import NeuroDNNError, UnsupportedModelError
 from neurodnn.ir.graph import Graph, Layer
-from neurodnn.ir.linear import Array, Shape
+from neurodnn.ir.linear import Array, Linear, Shape
+from neurodnn.ir.validate import check_counts
 from neurodnn.progress import task
 from neurodnn.sim.cost import float_multiplies
+from neurodnn.training.seeding import taking_turn
 
 MAX_SAMPLES = 1024
 # Fewer samples are used if one layer's values for all of them would exceed this.
@@ -44,7 +46,7 @@ class Prepared:
 
 def prepare(model: Any, calibration: Any, mean: Any = None, std: Any = None) -> Prepared:
     """`model` is a torch module, the path of an ONNX file, or "timm:NAME", which brings its own `mean` and `std`."""
-    with torch.random.fork_rng(devices=[]), task("Capturing the model"):
+    with taking_turn(), task("Capturing the model"):
         known = given(model)
         runnable, source = Runnable(known.module), as_source(calibration, "train", known.shape)
         if isinstance(source, Stream):
@@ -54,6 +56,7 @@ def prepare(model: Any, calibration: Any, mean: Any = None, std: Any = None) -> 
         std = by_channel("std", known.std if std is None else std, 1.0, shape)
         captured = capture(runnable, shape, mean, std)
         graph = fold(captured)
+        check_counts(sum(map(math.prod, graph.shapes.values())), _maps(graph))
         count = max(1, MAX_VALUES // max(map(math.prod, graph.shapes.values())))
         x, y = calibration_sample(fitted(source, shape), min(count, MAX_SAMPLES))
         checked = x[:CHECKED_SAMPLES]
@@ -62,7 +65,11 @@ def prepare(model: Any, calibration: Any, mean: Any = None, std: Any = None) -> 
 
 
 def multiplies_of(graph: Graph) -> int:
-    return float_multiplies(term.map for node in graph.nodes if isinstance(node, Layer) for term in node.terms)
+    return float_multiplies(_maps(graph))
+
+
+def _maps(graph: Graph) -> list[Linear]:
+    return [term.map for node in graph.nodes if isinstance(node, Layer) for term in node.terms]
 
 
 def taken_shape(model: Runnable, offered: list[Shape]) -> Shape:
@@ -70,6 +77,7 @@ def taken_shape(model: Runnable, offered: list[Shape]) -> Shape:
     failure: Any = None
     for batch in (2, 1):
         for shape in offered:
+            model.check_size(shape)
             outputs = model.attempt(torch.zeros(batch, *shape))
             if isinstance(outputs, Exception):
                 failure = failure or outputs

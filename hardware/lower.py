@@ -13,7 +13,7 @@ import numpy as np
 from neurodnn.hardware.ranges import check_ranges, require
 from neurodnn.hardware.target import Target, target_of
 from neurodnn.ir.linear import Array, Pair, Sparse, diagonal, grid
-from neurodnn.ir.network import CLOCK, ZERO, Network, Population, Projection
+from neurodnn.ir.network import CLOCK, ZERO, Network, Population, Projection, as_network
 from neurodnn.ir.neuron import FULL_DECAY, WEIGHT_UNIT
 
 # The weight that each neuron receives on every step of [first, stop).
@@ -24,7 +24,7 @@ _CROWDED = "needs more steps between samples, or one sample's spikes would reach
 
 def lower(network: Network) -> Network:
     """The same network in its target's stock parts, or a RangeError that names what does not fit."""
-    target = target_of(network)
+    target = target_of(as_network(network))
     require(not network.clock, "The network", target, "is lowered already")
     parts = [_lower_population(network, population, target) for population in network.populations]
     lines = list(dict.fromkeys(steps for _, pulses in parts for steps in pulses))

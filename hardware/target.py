@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from neurodnn.errors import NeuroDNNError
-from neurodnn.files import PathLike
+from neurodnn.files import PathLike, as_path
 from neurodnn.ir.network import Network
 from neurodnn.ir.neuron import FULL_DECAY, WEIGHT_UNIT
 from neurodnn.ir.validate import MAX_STEPS, MAX_VOLTAGE_BITS, MAX_WEIGHT
@@ -122,7 +122,7 @@ def load_target(target: PathLike) -> Target:
     """A built-in target by its name, or a user's own by the path of its TOML file."""
     if not isinstance(target, str | os.PathLike):
         raise NeuroDNNError(f"target is {target!r}. Give the name of a target, or the path of a .toml file.")
-    if (path := Path(target)).suffix.lower() != ".toml":
+    if (path := as_path(target)).suffix.lower() != ".toml":
         return _named(str(target))
     values = _read(path)
     if values["name"] in tuple(_built_in()):

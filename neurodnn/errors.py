@@ -19,3 +19,7 @@ class LavaError(NeuroDNNError):
 
 class ConversionError(NeuroDNNError):
     """The spiking network would no longer give the model's answers."""
+
+
+class ConversionWarning(UserWarning):
+    """The spiking network gives most of the model's answers, but is outside the stated tolerance."""

@@ -30,14 +30,18 @@ def showing_progress() -> Iterator[None]:
 
 @contextmanager
 def task(description: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
-    """Yield a function that advances this task's bar by a number of units."""
+    """Yield a function that advances this task's bar by a number of units. A task within another leaves no bar."""
     display = _display.get()
     if display is None:
         yield lambda units: None
         return
-    bar = display.add_task(description, total=total)
-    yield lambda units: display.advance(bar, units)
-    display.update(bar, total=1, completed=1)
+    inner, bar = not display.finished, display.add_task(description, total=total)
+    try:
+        yield lambda units: display.advance(bar, units)
+        display.update(bar, total=1, completed=1)
+    finally:
+        if inner:
+            display.remove_task(bar)
 
 
 def track(items: Iterable[T], description: str) -> Iterator[T]:

@@ -11,6 +11,7 @@ from torch import nn
 
 from neurodnn.converters.capture.places import first_line
 from neurodnn.errors import NeuroDNNError
+from neurodnn.files import as_path
 from neurodnn.ir.linear import Shape
 
 TIMM = "timm:"
@@ -38,7 +39,7 @@ def given(model: Any) -> Given:
         _extra("onnx")
         from neurodnn.converters.onnx.read import read_onnx
 
-        return Given(*read_onnx(Path(model).expanduser()))
+        return Given(*read_onnx(as_path(model)))
     what = repr(str(model)) if isinstance(model, str | os.PathLike) else f"A {type(model).__name__}"
     raise NeuroDNNError(
         f'{what} cannot be converted. Give an instance of torch.nn.Module, the path of an .onnx file, or "timm:NAME".'

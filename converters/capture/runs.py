@@ -2,7 +2,9 @@
 
 import copy
 import dataclasses
+import math
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from neurodnn.errors import NeuroDNNError
 from neurodnn.ir.linear import Shape
+from neurodnn.ir.validate import check_counts
 
 # Where a model returns a dictionary, these hold its scores.
 _SCORES = ("logits", "out", "output", "scores", "pred", "prediction")
@@ -46,6 +49,17 @@ class Runnable(nn.Module):
         except Exception as error:
             return error
 
+    def check_size(self, shape: Shape) -> None:
+        """Refuse a layer of too many neurons, by running on tensors that have shapes and no memory."""
+        check_counts(math.prod(shape))
+        hollow: dict[int, Any] = {id(t): torch.empty_like(t, device="meta") for t in self.buffers()}
+        hollow |= {id(p): nn.Parameter(p.to("meta"), requires_grad=False) for p in self.parameters()}
+        x, widest = torch.empty(1, *shape, device="meta", requires_grad=True), _Widest()
+        # A model may need real values, or another shape. The real run then says so.
+        with suppress(Exception), torch.enable_grad(), widest:
+            copy.deepcopy(self, hollow).forward(x.clone())
+        check_counts(widest.values)
+
     def tracing(self, shape: Shape) -> tuple[int, list[Shape]]:
         """The batch size to trace with, and the shape of one sample's part of each output.
 
@@ -74,6 +88,18 @@ class _Scripted(nn.Module):
 
     def forward(self, *args: Any) -> Any:
         return self.call(*args)
+
+
+class _Widest(TorchFunctionMode):
+    """Notes the largest tensor that depends on the input, which alone requires a gradient."""
+
+    values = 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if isinstance(result, Tensor) and result.requires_grad:
+            self.values = max(self.values, result.numel())
+        return result
 
 
 class _Plainly(TorchFunctionMode):

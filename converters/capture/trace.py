@@ -1,7 +1,6 @@
 """Trace a model with torch.export, and turn what its output depends on into a Graph, or into a list of obstacles."""
 
 import io
-import threading
 import traceback
 import warnings
 from contextlib import redirect_stderr
@@ -22,14 +21,12 @@ from neurodnn.errors import UnsupportedModelError
 from neurodnn.ir.graph import Graph
 from neurodnn.ir.linear import Shape, diagonal, grid
 from neurodnn.ir.network import INPUT
-
-# torch.export keeps process-wide state.
-_EXPORTING = threading.RLock()
+from neurodnn.training.seeding import taking_turn
 
 
 def capture(model: Runnable, shape: Shape, mean: Any = 0.0, std: Any = 1.0) -> Graph:
     """The graph of `model((x - mean) / std)` for samples `x` of `shape`."""
-    with _EXPORTING:
+    with taking_turn():
         batch, output_shapes = model.tracing(shape)
         traced = export(model, (batch, *shape))
     builder = Builder(shape)
@@ -74,7 +71,7 @@ def _finished(builder: Builder, result: Value | Head, output_shape: Shape) -> Gr
 def export(model: Runnable, shape: Shape) -> fx.GraphModule:
     try:
         # torch prints its partial graph on failure, and warns about its own internals.
-        with _EXPORTING, warnings.catch_warnings(), redirect_stderr(io.StringIO()), torch.no_grad():
+        with taking_turn(), warnings.catch_warnings(), redirect_stderr(io.StringIO()), torch.no_grad():
             warnings.simplefilter("ignore")
             program = torch.export.export(model, (torch.zeros(shape),), strict=False)
             # Decomposing nothing still rewrites in-place operations and autocast blocks, but takes seconds.

@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import torch
 from torch import nn
 
 from neurodnn.converters.direct.capture import Captured, Formed, capture_step
@@ -15,12 +14,12 @@ from neurodnn.converters.direct.groups import grouped
 from neurodnn.converters.direct.integers import build
 from neurodnn.converters.direct.plan import Unit, plan
 from neurodnn.converters.evaluate import tensor
-from neurodnn.converters.ledger import LAYER_SAMPLES, Fidelity, _labelled, spiking_scores
+from neurodnn.converters.ledger import LAYER_SAMPLES, Fidelity, labelled, spiking_scores
 from neurodnn.converters.prepare import CHECKED_SAMPLES, FOLD_TOLERANCE, MAX_SAMPLES, MAX_VALUES, Prepared
 from neurodnn.converters.quantise.statistics import fit_encoder
 from neurodnn.data.sources import Stream, as_source, calibration_sample
 from neurodnn.data.split import Data, array_split
-from neurodnn.errors import ConversionError, NeuroDNNError, UnsupportedModelError
+from neurodnn.errors import ConversionError, ConversionWarning, NeuroDNNError, UnsupportedModelError
 from neurodnn.hardware.target import Target
 from neurodnn.ir.coding import FOREIGN_SCALE, Encoder, activate
 from neurodnn.ir.graph import Graph
@@ -29,6 +28,7 @@ from neurodnn.ir.network import INPUT, Network
 from neurodnn.nn.form import Form, read_for
 from neurodnn.progress import task
 from neurodnn.sim.run import run
+from neurodnn.training.seeding import taking_turn
 
 # Trains of whole numbers up to this are sent as they are.
 _FEW_SPIKES = FOREIGN_SCALE // 4
@@ -41,7 +41,7 @@ def convert_direct(
     module: nn.Module, calibration: Any, steps: int | None, target: Target, mean: Any, std: Any
 ) -> tuple[Network, tuple[str, ...], dict[str, Any]]:
     """The network, its class names and its ledger."""
-    with torch.random.fork_rng(devices=[]), task("Capturing the model"):
+    with taking_turn(), task("Capturing the model"):
         model = Formed(module)
         form, data = read_for(model, calibration, steps, _read)
         model.form = form
@@ -65,8 +65,8 @@ def convert_direct(
     prepared = Prepared(graph, x, y, data.classes, error, captured.multiplies * form.steps)
     fidelity, layers = Fidelity.of(scores, floats), _layers(network, units, measured, samples[:LAYER_SAMPLES])
     stages = {
-        "float": {"error": 0.0, "agreement": 1.0, **_labelled(floats, prepared)},
-        "spiking": {"error": fidelity.error, "agreement": fidelity.agreement, **_labelled(scores, prepared)},
+        "float": {"error": 0.0, "agreement": 1.0, **labelled(floats, prepared)},
+        "spiking": {"error": fidelity.error, "agreement": fidelity.agreement, **labelled(scores, prepared)},
     }
     _judge(fidelity, layers)
     ledger = {"samples": len(x), "stages": stages, "layers": layers, "headroom": headroom}
@@ -75,7 +75,7 @@ def convert_direct(
 
 def planned_graph(module: nn.Module, data: Any) -> Graph:
     """The nodes that become populations, for `inspect`. Raises what `convert_direct` would for the model's form."""
-    with torch.random.fork_rng(devices=[]):
+    with taking_turn():
         model = Formed(module)
         form = model.form = read_for(model, data, None, _read)[0]
         captured = capture_step(model, form)
@@ -150,4 +150,4 @@ def _judge(fidelity: Fidelity, layers: list[dict[str, Any]]) -> None:
     if fidelity.collapsed:
         raise ConversionError(f"The conversion collapsed. {diagnosis}")
     if fidelity.error > _WARNED_ERROR and not (fidelity.has_answers and fidelity.agreement >= _WARNED_AGREEMENT):
-        warnings.warn(f"Rounding changes this model noticeably. {diagnosis}", stacklevel=4)
+        warnings.warn(f"Rounding changes this model noticeably. {diagnosis}", ConversionWarning, stacklevel=4)

@@ -6,7 +6,6 @@ import math
 import os
 import re
 from numbers import Real
-from pathlib import Path
 from typing import Any
 
 import nir
@@ -19,6 +18,7 @@ from neurodnn.converters.nir.layers import NEURONS, Dynamics, compact, stateless
 from neurodnn.converters.nir.read import read_graph
 from neurodnn.converters.nir.wiring import Order, Wiring, wiring
 from neurodnn.errors import NeuroDNNError
+from neurodnn.files import as_path
 from neurodnn.ir.linear import Shape, squeezed
 from neurodnn.ir.records import DAMAGE
 from neurodnn.ir.validate import MAX_NEURONS
@@ -79,7 +79,7 @@ def from_nir(graph: Any, dt: float) -> nn.Module:
     if isinstance(dt, bool) or not isinstance(dt, Real) or not 0 < dt < math.inf:
         raise NeuroDNNError(f"dt is {dt!r}. Give the length of a step that the graph was made with, such as 1e-4.")
     if isinstance(graph, str | os.PathLike):
-        graph = read_graph(read_tree(Path(graph)), Path(graph))
+        graph = read_graph(read_tree(path := as_path(graph)), path)
     if not isinstance(graph, nir.NIRGraph):
         raise NeuroDNNError(f"A {type(graph).__name__} is no NIR graph. Give a nir.NIRGraph, or the path of its file.")
     wired, shapes = wiring(graph), dict[str, Shape]()

@@ -12,6 +12,7 @@ import numpy as np
 
 from neurodnn.converters import skeleton
 from neurodnn.converters.folder.contents import Contents, filled, population_keys
+from neurodnn.converters.hdf5 import buffered
 from neurodnn.converters.nir.square import can_crop, squared
 from neurodnn.converters.nir.timing import Stage, constant_voltage, timing
 from neurodnn.ir.linear import Array, Conv, Dense, Linear, Pair, Shape, diagonal, grid
@@ -38,7 +39,7 @@ def contents(network: Network) -> Contents:
         {p.name: range(plan.lags[p.name], plan.lags[p.name] + plan.length) for p in network.populations[:-1]},
         Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
         {"network.py": Path(__file__).with_name("network.py")},
-        {FILE: lambda path: nir.write(path, graph)},
+        {FILE: partial(_write, graph)},
         plan.first_layer,
     )
 
@@ -154,6 +155,11 @@ class Drawing:
             weight = np.pad(conv.weight, [(0, 0), (0, lines), (0, 0), (0, 0)])
             return replace(conv, weight=weight, source=(conv.source[0] + lines, *conv.source[1:]))
         return Dense(np.pad(filled(synapses, "NIR", target), [(0, 0), (0, lines * math.prod(self._whole[1:]))]))
+
+
+def _write(graph: Any, path: Path) -> None:
+    with buffered(path) as buffer:
+        nir.write(buffer, graph)
 
 
 def _weight(fit: Callable[[Linear], Linear], synapses: Linear) -> Array:

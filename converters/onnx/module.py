@@ -17,6 +17,7 @@ from neurodnn.converters.capture.places import Placed, first_line
 from neurodnn.converters.onnx import windows  # noqa: F401 (it fills OPERATORS)
 from neurodnn.converters.onnx.operators import FLOATS, OPERATORS, Operands
 from neurodnn.errors import NeuroDNNError, UnsupportedModelError
+from neurodnn.ir.algebra import MAX_WEIGHTS
 from neurodnn.ir.linear import Shape
 
 _SHAPE_ONLY = ("Shape", "Size")
@@ -58,6 +59,8 @@ class Step(Placed):
         # Subgraphs could loop without end.
         if any(entry.HasField("g") for entry in self.node.attribute):
             raise ValueError("it holds a subgraph")
+        if any(math.prod(shape or ()) > MAX_WEIGHTS for shape in self.shapes):
+            raise ValueError(f"it makes a constant of more than {MAX_WEIGHTS:,} values")
         feeds = dict(zip(self.node.input, arrays, strict=True))
         return [np.asarray(value) for value in ReferenceEvaluator(self.node, opsets=self.opsets).run(None, feeds)]
 

@@ -14,7 +14,7 @@ DATA_HELP = '"digits", a folder, or a file.'
 Model = Annotated[
     str, typer.Argument(help="file.py:ClassOrFactory, timm:NAME, a trained folder, or an ONNX, NIR or NetX file.")
 ]
-Weights = Annotated[Path | None, typer.Option(help="A safetensors file or a torch checkpoint.")]
+Weights = Annotated[Path | None, typer.Option(help="A safetensors file, a torch checkpoint or a trained folder.")]
 Network = Annotated[
     Path, typer.Argument(metavar="NET.snn", help="A saved network, a NetX file, or an exported NIR file.")
 ]

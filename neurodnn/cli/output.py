@@ -2,9 +2,10 @@
 
 import json
 import sys
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
-from typing import Annotated, Any
+from typing import Annotated, Any, NoReturn
 
 import typer
 
@@ -13,7 +14,7 @@ from neurodnn.progress import showing_progress
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object instead of the summary.")]
 
-CHECK_FAILED, BAD_INPUT = 1, 2
+CHECK_FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
 _SHARES = ("accuracy", "agreement", "sparsity")
 
@@ -24,13 +25,17 @@ def working(as_json: bool) -> Iterator[dict[str, Any]]:
     figures: dict[str, Any] = {}
     try:
         # Users' model files may print, and stdout belongs to the result.
-        with redirect_stdout(sys.stderr), showing_progress():
+        with redirect_stdout(sys.stderr), showing_progress(), warnings.catch_warnings():
+            warnings.showwarning = _show_warning
             yield figures
     except NeuroDNNError as error:
-        if as_json:
-            typer.echo(json.dumps({"error": str(error)}))
-        typer.echo(f"Error: {printable(str(error))}", err=True)
-        raise typer.Exit(BAD_INPUT) from error
+        _stop(str(error), BAD_INPUT, as_json)
+    except OSError as error:
+        _stop(f"{error}. Check the path, its permissions and the free space.", BAD_INPUT, as_json)
+    except MemoryError:
+        _stop("There is not enough memory. Take a smaller model, fewer steps or less data.", BAD_INPUT, as_json)
+    except KeyboardInterrupt:
+        _stop("Interrupted. Earlier files are whole, and training resumes from its folder.", INTERRUPTED, as_json)
     figures = {key: value for key, value in figures.items() if value is not None}
     typer.echo(json.dumps(figures) if as_json else _summary(figures))
 
@@ -40,6 +45,17 @@ def require(passed: bool, failure: str) -> None:
     if not passed:
         typer.echo(f"Failed: {printable(failure)}", err=True)
         raise typer.Exit(CHECK_FAILED)
+
+
+def _stop(message: str, status: int, as_json: bool) -> NoReturn:
+    if as_json:
+        typer.echo(json.dumps({"error": message}))
+    typer.echo(f"Error: {printable(message)}", err=True)
+    raise typer.Exit(status)
+
+
+def _show_warning(message: Warning | str, *place: Any, **named: Any) -> None:
+    print(f"Warning: {printable(str(message))}", file=sys.stderr)
 
 
 def _summary(figures: Mapping[str, Any]) -> str:

@@ -17,7 +17,10 @@ def answers(output: Array, probabilities: bool = False) -> Array:
 
 
 def score(output: Array, labels: Array, probabilities: bool = False) -> dict[str, float]:
-    """`accuracy` for class numbers or one-hot rows, and `rmse` for targets of any other kind."""
+    """`accuracy` for class numbers, one-hot rows or rows of 0 and 1, and `rmse` for targets of any other kind.
+
+    As in training, a sample with several labels counts only if every one is right.
+    """
     classes = output.shape[1] if output.ndim > 1 else 1
     given = answers(output, probabilities)
     binary = np.isin(labels, (0, 1)).all()
@@ -36,6 +39,8 @@ def score(output: Array, labels: Array, probabilities: bool = False) -> dict[str
     labels = labels.reshape(output.shape)
     if binary and (labels.sum(1) == 1).all():
         return {"accuracy": float((given == labels.argmax(1)).mean())}
+    if binary and output.ndim == 2:
+        return {"accuracy": float(((output > probabilities / 2) == labels).all(1).mean())}
     return {"rmse": float(np.sqrt(np.mean(np.square(output - labels, dtype=np.float64))))}
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from neurodnn.data.split import Indices, Split
+from neurodnn.errors import NeuroDNNError
 from neurodnn.ir.linear import Shape, squeezed
 
 # Grey and colour.
@@ -45,6 +46,24 @@ def fitted(split: Split, shape: Shape) -> Split:
         return laid_out(x, shape), y
 
     return Split(len(split), fetch, split.classes)
+
+
+def in_order(split: Split, columns: tuple[str, ...]) -> Split:
+    """A table's named columns, in the order that a model learned. Columns under other names go by position."""
+    if not columns or split.columns in ((), columns):
+        return split
+    places = {name: place for place, name in enumerate(split.columns)}
+    if missing := [name for name in columns if name not in places]:
+        if any(places.get(name, place) != place for place, name in enumerate(columns)):
+            raise NeuroDNNError(f"The table has no column {missing[0]!r}, and others have moved. Give it that column.")
+        return split
+    order = [places[name] for name in columns]
+
+    def fetch(indices: Indices) -> tuple[Any, Any]:
+        x, y = split.read(indices)
+        return x[:, order], y
+
+    return Split(len(split), fetch, split.classes, columns=columns)
 
 
 def laid_out(x: NDArray[Any], shape: Shape) -> NDArray[Any]:

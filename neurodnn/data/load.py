@@ -1,6 +1,6 @@
 """`load_data`: choose a reader by name or by what a path holds."""
 
-from pathlib import Path
+import os
 
 import numpy as np
 
@@ -12,17 +12,17 @@ from neurodnn.data.split import Data, array_split
 from neurodnn.data.table import read_csv
 from neurodnn.data.tree import open_tree
 from neurodnn.errors import NeuroDNNError
-from neurodnn.files import PathLike
+from neurodnn.files import PathLike, as_path
 
 _FILE_READERS = {".npz": read_npz, ".npy": read_npy, ".csv": read_csv, ".tsv": read_csv}
 
 
 def load_data(source: PathLike) -> Data:
     """Open "digits"; an .npz, .npy or CSV file; or a folder or archive of IDX files, CIFAR batches or images."""
-    if source == "digits":
+    if isinstance(source, str) and source == "digits":
         return _digits()
-    path = Path(source).expanduser()
-    if not str(source) or not path.exists():
+    path = as_path(source)
+    if not str(source) or not os.path.exists(path):  # noqa: PTH110 (pathlib raises on odd names)
         raise NeuroDNNError(f"There is no data at {str(source)!r}. Check the path.")
     if path.is_file() and (reader := _FILE_READERS.get(path.suffix.lower())):
         return reader(path)

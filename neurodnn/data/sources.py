@@ -13,7 +13,7 @@ from typing import Any, Literal
 import numpy as np
 
 from neurodnn.data.items import item_split, stack, unpack
-from neurodnn.data.layout import fitted, laid_out, picture_shape
+from neurodnn.data.layout import fitted, in_order, laid_out, picture_shape
 from neurodnn.data.load import load_data
 from neurodnn.data.pictures import is_picture, usual_shape
 from neurodnn.data.split import Batch, Data, Indices, Split, array_split, as_batch
@@ -49,12 +49,14 @@ class Stream:
             raise NeuroDNNError("The data holds no samples. Give at least one.")
 
 
-def as_source(data: Any, part: Part, shape: Shape | None = None) -> Split | Stream:
+def as_source(data: Any, part: Part, shape: Shape | None = None, columns: tuple[str, ...] = ()) -> Split | Stream:
     """The given part of `data`; everything, where it has no such part.
 
     `shape` is what the model or network takes. Pictures are drawn at it, and other samples laid out as it if they can.
+    `columns` are the names of its inputs, if it has learned from a table.
     """
     source = _source(data, part)
+    source = in_order(source, columns) if isinstance(source, Split) else source
     if shape is None:
         return source
     return replace(source, shape=shape) if isinstance(source, Stream) else fitted(source, shape)

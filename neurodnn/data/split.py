@@ -25,12 +25,14 @@ class Split:
     """`size` samples, of which `fetch` reads those at some indices. `x, y = split` reads them all.
 
     Pictures have no fixed size or mode, so theirs has `redrawn`: the same split at another `[C, H, W]`.
+    A table with a header has the names of its input `columns`.
     """
 
     size: int
     fetch: Callable[[Indices], tuple[Any, Any]]
     classes: tuple[str, ...] = ()
     redrawn: Callable[[Shape], "Split"] | None = None
+    columns: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if not self.size:
@@ -50,7 +52,7 @@ class Split:
         return as_batch(*self.fetch(indices))
 
     def subset(self, indices: Indices) -> "Split":
-        return Split(len(indices), lambda chosen: self.fetch(indices[chosen]), self.classes)
+        return Split(len(indices), lambda chosen: self.fetch(indices[chosen]), self.classes, None, self.columns)
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import sys
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -130,11 +131,12 @@ def _data(header: list[str], rows: list[_Row], delimiter: str) -> Data:
     numeric = [i for i in kept if i not in named]
     values = dict(zip(numeric, _numbers(header, rows, numeric, delimiter).T, strict=True))
     x = np.stack([values[i] for i in kept if i not in labelled], 1)
-    if named:
-        return Data(array_split(x, *_classes(rows, named[0])))
-    y = values[labelled[0]] if labelled else None
-    whole = y is not None and (y == y.round()).all() and np.abs(y).max() < 2**31
-    return Data(array_split(x, y.astype(np.int64) if y is not None and whole else y))
+    y = values.get(labelled[0]) if labelled else None
+    if y is not None and (y == y.round()).all() and np.abs(y).max() < 2**31:
+        y = y.astype(np.int64)
+    split = array_split(x, *_classes(rows, named[0])) if named else array_split(x, y)
+    inputs = tuple(names[i] for i in kept if i not in labelled)
+    return Data(replace(split, columns=inputs) if all(inputs) and len(set(inputs)) == len(inputs) else split)
 
 
 def _numbers(header: list[str], rows: list[_Row], columns: list[int], delimiter: str) -> NDArray[Any]:

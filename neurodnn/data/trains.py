@@ -24,7 +24,7 @@ def source_for(encoder: Encoder, data: Any, part: Part) -> Split | Stream:
     x, y = arrays_of(data)
     counts = encoder.time_axis is not None and (encoder.spiking or encoder.high.max() > 1)
     if x is None:
-        source = as_source(data, part, encoder.sample_shape)
+        source = as_source(data, part, encoder.sample_shape, encoder.columns)
         if not counts:
             return source
         return counted(source) if isinstance(source, Split) else _CountedStream(source, True, source.classes)

@@ -22,6 +22,7 @@ class Encoder:
     `low`, `high` and `gain` hold one float32 a channel; `low` and `high` are the calibration data's range.
     A still sample is sent again on every step, and a train has a frame for each. A network that was made for trains
     has a `time_axis`: 0 if arrays come to it as `[time, N, ...]`, and 1 if they come as `[N, time, ...]`.
+    `columns` names the inputs, if the calibration data was a table with a header.
     """
 
     shape: Shape
@@ -31,6 +32,7 @@ class Encoder:
     limit: int
     duration: int = 1
     time_axis: int | None = None
+    columns: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         for name in ("low", "high", "gain"):

@@ -29,6 +29,8 @@ def squeezed(shape: Shape) -> Shape:
 def frozen(values: Any) -> Array:
     """An array that nobody can change, so that whatever is derived from it stays true."""
     array = np.asarray(values)
+    if array.dtype == np.int8:  # Too narrow to be compared with a target's ranges.
+        array = array.astype(np.int16)
     if array.flags.writeable or not array.flags.c_contiguous:
         array = array.copy(order="C")
         array.flags.writeable = False

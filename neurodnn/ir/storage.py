@@ -7,7 +7,7 @@ import safetensors.numpy
 from safetensors import SafetensorError, safe_open
 
 from neurodnn.errors import NeuroDNNError
-from neurodnn.files import PathLike, replacing
+from neurodnn.files import PathLike, as_path, replacing, writing
 from neurodnn.ir.linear import Array
 from neurodnn.ir.network import Network
 from neurodnn.ir.records import DAMAGE, describe, rebuild
@@ -16,7 +16,7 @@ FORMAT, VERSION = "neurodnn-network", 1
 
 
 def save(network: Network, path: PathLike) -> None:
-    check_replaceable(path := Path(path))
+    check_replaceable(path := as_path(path))
     arrays: dict[str, Array] = {}
     header = {"format": FORMAT, "version": str(VERSION), "network": json.dumps(describe(network, "network", arrays))}
     with replacing(path) as scratch:
@@ -25,7 +25,7 @@ def save(network: Network, path: PathLike) -> None:
 
 def load(path: PathLike) -> Network:
     """Read a network that `Network.save` wrote."""
-    header = _header(path := Path(path))
+    header = _header(path := as_path(path))
     try:
         if int(header["version"]) > VERSION:
             raise NeuroDNNError(f"It has format version {header['version']}, above {VERSION}. Upgrade NeuroDNN.")
@@ -41,7 +41,9 @@ def load(path: PathLike) -> Network:
 
 def check_replaceable(path: Path) -> None:
     """Refuse to save over anything but an earlier network or an empty file."""
-    if path.is_dir() or (path.exists() and path.stat().st_size):
+    with writing(path):
+        taken = path.exists() and (path.stat().st_size > 0 or not path.is_file())
+    if taken:
         try:
             _header(path)
         except NeuroDNNError as error:
@@ -49,9 +51,9 @@ def check_replaceable(path: Path) -> None:
 
 
 def _header(path: Path) -> dict[str, str]:
-    if not path.is_file():
-        raise NeuroDNNError(f"There is no network file at {path}. `neurodnn convert` writes one.")
     try:
+        if not path.is_file():
+            raise NeuroDNNError(f"There is no network file at {path}. `neurodnn convert` writes one.")
         with safe_open(path, "numpy") as file:
             header: dict[str, str] = file.metadata() or {}
     except (OSError, SafetensorError) as error:

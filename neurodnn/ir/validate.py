@@ -1,14 +1,16 @@
 """What every Network must satisfy. The compiled kernels index memory on the strength of these checks."""
 
 import math
-from dataclasses import replace
+from collections.abc import Iterable
+from dataclasses import fields, replace
+from numbers import Integral
 from typing import TYPE_CHECKING, Any, get_args
 
 import numpy as np
 
 from neurodnn.errors import NeuroDNNError
 from neurodnn.ir.coding import Activation, Encoder
-from neurodnn.ir.linear import Array, Conv, Dense, Linear, Sparse
+from neurodnn.ir.linear import Array, Conv, Dense, Grid, Linear, Pair, Shape, Sparse
 from neurodnn.ir.neuron import FULL_DECAY
 
 if TYPE_CHECKING:
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
 INPUT, CLOCK = "input", "clock"
 
 MAX_NEURONS = 1 << 26
+MAX_SYNAPSES = 1 << 36
 MAX_STEPS = 1 << 12
 MAX_PERIOD = 1 << 20
 # Any eight weights must sum within 16 bits.
@@ -26,20 +29,28 @@ MAX_VOLTAGE_BITS = 30
 
 
 def validate(network: "Network") -> None:
+    parts = *network.populations, *network.projections, *(p.synapses for p in network.projections)
+    for part in (network, network.encoder, network.readout, *parts):
+        _check_fields(part)
     _check_encoder(network.encoder)
     _need(_within(network.steps, 1, MAX_STEPS), f"steps must be from 1 to {MAX_STEPS}")
     _need(_within(network.period, network.encoder.duration, MAX_PERIOD), "the period is out of range")
     _need(_within(network.voltage_bits, 8, MAX_VOLTAGE_BITS), f"voltages must have 8 to {MAX_VOLTAGE_BITS} bits")
     _need(_within(network.clock, -MAX_PERIOD, 2 * MAX_PERIOD), "a clock line is out of range")
+    for population in network.populations:
+        _check_population(population, network.period, network.voltage_limit)
+    _need(all(_consistent(p.synapses) for p in network.projections), "a projection has the wrong shape")
+    check_counts(
+        network.encoder.size + sum(population.size for population in network.populations),
+        (projection.synapses for projection in network.projections),
+    )
     sizes = {INPUT: network.encoder.size, CLOCK: len(network.ticks(0))}
     for population in network.populations:
         _need(population.name not in sizes, f"the name {population.name!r} is taken")
-        _check_population(population, network.period, network.voltage_limit)
         sizes[population.name] = population.size
         for projection in network.incoming(population):
             _need(projection.source in sizes, f"{projection.source!r} does not come before {population.name!r}")
             _check_projection(projection, (population.size, sizes[projection.source]), network.encoder)
-    _need(sum(sizes.values()) <= MAX_NEURONS, f"it has more than {MAX_NEURONS:,} neurons")
     del sizes[INPUT], sizes[CLOCK]
     _need(all(projection.target in sizes for projection in network.projections), "a projection has no target")
     readout = network.readout
@@ -59,10 +70,21 @@ def validate(network: "Network") -> None:
         network.schedule,
         network.target,
         *network.classes,
+        *network.encoder.columns,
         *sizes,
         *(row.get(key) for row in layers for key in ("name", "origin")),
     )
     _need(all(isinstance(text, str) for text in texts), "a name is not text")
+
+
+def check_counts(neurons: int, maps: Iterable[Linear] = ()) -> None:
+    """Refuse more neurons, the input's among them, or more synapses than a network may have."""
+    synapses = sum(m.weight.size * (math.prod(m.target[1:]) if isinstance(m, Conv) else 1) for m in maps)
+    for name, count, most in (("neurons", neurons, MAX_NEURONS), ("synapses", synapses, MAX_SYNAPSES)):
+        if count > most:
+            raise NeuroDNNError(
+                f"The network needs {count:,} {name} or more, and the limit is {most:,}. Take a smaller model or input."
+            )
 
 
 def largest_sums(synapses: Linear) -> tuple[Array, Array]:
@@ -70,6 +92,16 @@ def largest_sums(synapses: Linear) -> tuple[Array, Array]:
     ones = np.ones((1, synapses.shape[1]))
     up, down = (replace(synapses, weight=(sign * synapses.weight).clip(0)).apply(ones)[0] for sign in (1, -1))
     return up, down
+
+
+def _check_fields(part: Any) -> None:
+    """A file may hold a list where a number belongs, or the reverse."""
+    for field in fields(part):
+        value, place = getattr(part, field.name), f"{type(part).__name__}.{field.name}"
+        if field.type is int:
+            _need(isinstance(value, Integral), f"{place} is not a whole number")
+        elif field.type in (Shape, Grid, Pair):
+            _need(all(isinstance(extent, Integral) for extent in value), f"{place} is not a list of whole numbers")
 
 
 def _check_encoder(encoder: Encoder) -> None:
@@ -89,7 +121,6 @@ def _check_encoder(encoder: Encoder) -> None:
 def _check_population(population: "Population", period: int, limit: int) -> None:
     name = repr(population.name)
     _need(len(population.shape) > 0 and _within(population.shape, 1, MAX_NEURONS), f"{name} has no valid shape")
-    _need(population.size <= MAX_NEURONS, f"{name} has more than {MAX_NEURONS:,} neurons")
     _need(
         _within(population.start, 0, MAX_PERIOD) and _within(population.duration, 1, period),
         f"{name} must start on step 0 or later, and run for at most one period",
@@ -109,7 +140,7 @@ def _check_population(population: "Population", period: int, limit: int) -> None
 
 def _check_projection(projection: "Projection", shape: tuple[int, int], encoder: Encoder) -> None:
     name, synapses = f"the projection from {projection.source!r} to {projection.target!r}", projection.synapses
-    _need(_consistent(synapses) and synapses.shape == shape, f"{name} has the wrong shape")
+    _need(synapses.shape == shape, f"{name} has the wrong shape")
     _need(_within(synapses.weight, -MAX_WEIGHT, MAX_WEIGHT), f"{name} needs integer weights within ±{MAX_WEIGHT}")
     _need(_within(projection.delay, 1, MAX_PERIOD), f"{name} needs a delay of at least 1")
     graded = projection.source == INPUT

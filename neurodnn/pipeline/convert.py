@@ -5,9 +5,10 @@ from typing import Any
 
 from neurodnn.converters.convert import convert
 from neurodnn.converters.ledger import summary
+from neurodnn.data.sources import as_source
 from neurodnn.errors import NeuroDNNError
 from neurodnn.ir.storage import check_replaceable
-from neurodnn.pipeline.models import open_model
+from neurodnn.pipeline.models import learned_columns, open_model
 from neurodnn.pipeline.networks import holds_integers, load
 from neurodnn.pipeline.quantised import QUANTISED, read_quantised
 
@@ -30,6 +31,7 @@ def convert_model(
     model = read_quantised(quantised) if quantised.is_file() and not weights else open_model(spec, weights, dt=dt)
     if data is None:
         raise NeuroDNNError("Converting needs some of the model's inputs to calibrate on. Give them with --data.")
-    network = convert(model, data, **options)
+    calibration = as_source(data, "train", columns=learned_columns(weights, Path(spec)))
+    network = convert(model, calibration, **options)
     network.save(output)
     return summary(network) | {"network": str(output)}

@@ -13,6 +13,7 @@ from neurodnn.errors import NeuroDNNError, UnsupportedModelError
 from neurodnn.ir.graph import Layer, Node
 from neurodnn.ir.linear import Linear, Shape
 from neurodnn.ir.network import CLOCK, Network, Population
+from neurodnn.ir.validate import check_counts
 from neurodnn.report import ledger
 from neurodnn.report.fit import estimate
 from neurodnn.sim.cost import wiring
@@ -31,6 +32,7 @@ def inspect_model(spec: str, weights: Path | None, data: str | None, shape: Shap
     try:
         known = open_model(spec, weights, trained=False)
         if shape := shape or known.shape:
+            check_counts(math.prod(shape))
             offered = layouts(shape)
         elif data:
             offered = offered_shapes(as_data(data).train)

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from neurodnn.errors import NeuroDNNError
-from neurodnn.files import PathLike
+from neurodnn.files import PathLike, as_path
 from neurodnn.ir import storage
 from neurodnn.ir.network import Network
 
@@ -18,7 +18,7 @@ def load(path: PathLike, steps: int | None = None) -> Network:
 
     `steps` is the length of a NetX network's samples, for a file that gives none or another.
     """
-    network = _imported(path, steps) if is_hdf5(path := Path(path)) else storage.load(path)
+    network = _imported(path, steps) if is_hdf5(path := as_path(path)) else storage.load(path)
     if steps not in (None, network.steps):
         raise NeuroDNNError(f"{path} was made for {network.steps} steps. Leave the steps out, or convert it again.")
     return network

@@ -12,6 +12,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_
 from neurodnn.errors import NeuroDNNError
 from neurodnn.files import PathLike
 from neurodnn.hardware.target import load_target
+from neurodnn.ir.validate import MAX_STEPS
 from neurodnn.training.settings import Architecture, Hardware, Training
 from neurodnn.training.tables import Table, checked, nested
 
@@ -48,8 +49,8 @@ class Conversion(Table):
     @field_validator("steps", mode="before")
     @classmethod
     def _count_or_auto(cls, steps: Any) -> Any:
-        if steps != "auto" and (type(steps) is not int or steps < 1):
-            raise ValueError(f'convert.steps is {steps!r}. Give a whole number from 1, or "auto"')
+        if steps != "auto" and (type(steps) is not int or not 1 <= steps <= MAX_STEPS):
+            raise ValueError(f'convert.steps is {steps!r}. Give a whole number from 1 to {MAX_STEPS}, or "auto"')
         return steps
 
 
@@ -86,7 +87,7 @@ def read_recipe(path: PathLike | None = None) -> Recipe:
         values = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise NeuroDNNError(f"Cannot read the recipe {path}: {error.strerror}. Check the path.") from error
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise NeuroDNNError(f"Cannot read the recipe {path}: {error}. Write it as TOML, in UTF-8.") from error
     return _anchored(checked(Recipe, values, str(path)), Path(path).parent)
 

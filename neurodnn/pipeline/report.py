@@ -1,7 +1,6 @@
 """`neurodnn report`: measure a network on data, and write the page."""
 
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,7 @@ from neurodnn.data.sources import Stream, sample
 from neurodnn.data.split import Split, array_split, as_array
 from neurodnn.data.trains import source_for
 from neurodnn.errors import NeuroDNNError
-from neurodnn.files import PathLike
+from neurodnn.files import PathLike, as_path
 from neurodnn.hardware.target import target_of
 from neurodnn.ir.graph import Graph
 from neurodnn.ir.linear import Array
@@ -44,7 +43,7 @@ def report(
 
     `float_accuracy` is the float model's on the same data, for a caller who still has that model.
     """
-    check_replaceable(path := Path(path))
+    check_replaceable(path := as_path(path))
     source = source_for(as_network(network).encoder, data, "test")
     target, result = target_of(network), simulate(network, source)
     with task("Mapping onto cores"):

@@ -10,7 +10,6 @@ import optuna
 from optuna.trial import FrozenTrial, TrialState
 
 from neurodnn.converters.convert import convert
-from neurodnn.data.load import load_data
 from neurodnn.data.split import Data
 from neurodnn.errors import NeuroDNNError
 from neurodnn.files import replacing
@@ -18,7 +17,7 @@ from neurodnn.pipeline.recipe import Recipe, Search, amend
 from neurodnn.pipeline.simulate import simulate
 from neurodnn.pipeline.space import Choice, Range, read_space
 from neurodnn.pipeline.study import TABLE, TRIALS, open_study, take_trials, trial_folder
-from neurodnn.pipeline.train import fit_recipe
+from neurodnn.pipeline.train import fit_recipe, recipe_data
 from neurodnn.training.checkpoints import PLACEMENT
 from neurodnn.training.samples import survey, validation_cut
 
@@ -32,7 +31,7 @@ def search_recipe(recipe: Recipe, folder: Path) -> dict[str, Any]:
         raise NeuroDNNError("A search compares trials on the validation cut. Set train.validation above 0.")
     if recipe.train.devices * recipe.train.hosts > 1:
         raise NeuroDNNError("A trial runs on one device. To use more, start the same search once for each.")
-    space, data = read_space(recipe), Data(load_data(recipe.data).train)
+    space, data = read_space(recipe), Data(recipe_data(recipe).train)
     study = open_study(folder, _identity(recipe, data))
     for trial in take_trials(study, folder, recipe.search.trials, partial(_draw, space, recipe.search)):
         place = trial_folder(folder, trial.number)

@@ -35,6 +35,12 @@ def instantiate(path: Path, name: str) -> nn.Module:
     return model
 
 
+def stamp(path: Path) -> str:
+    """What tells this very file, untouched, from any copy. Nobody who sends a folder can know it or set it."""
+    status = path.stat()
+    return f"{status.st_ino}-{status.st_ctime_ns}"
+
+
 @contextmanager
 def _running(path: Path) -> Iterator[None]:
     """Let the file import its siblings, and report its failures with their line."""

@@ -1,5 +1,6 @@
 """An Optuna study in a folder, from which any number of workers take trials."""
 
+import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,12 +12,25 @@ from optuna.storages.journal import JournalFileBackend, JournalStorage
 from optuna.trial import FrozenTrial, TrialState
 
 from neurodnn.errors import NeuroDNNError
-from neurodnn.files import claim_folder
+from neurodnn.files import claim_folder, replacing, writing
 from neurodnn.training.checkpoints import refuse_other_run
 
 JOURNAL, TRIALS, TABLE = "study.log", "trials", "trials.csv"
 
 _DIRECTIONS = [optuna.study.StudyDirection.MINIMIZE] * 2
+
+
+class _Journal(JournalFileBackend):
+    """Optuna appends in place, so a full disk would leave half a line, past which no worker could read."""
+
+    def __init__(self, folder: Path) -> None:
+        self._path, self._appending = folder / JOURNAL, FileLock(folder / TRIALS / "journal.lock")
+        super().__init__(str(self._path))
+
+    def append_logs(self, logs: list[dict[str, Any]]) -> None:
+        lines = "".join(f"{json.dumps(log)}\n" for log in logs)
+        with writing(self._path), self._appending, replacing(self._path) as scratch:
+            scratch.write_bytes(self._path.read_bytes() + lines.encode())
 
 
 def open_study(folder: Path, identity: Mapping[str, Any]) -> optuna.Study:
@@ -25,7 +39,7 @@ def open_study(folder: Path, identity: Mapping[str, Any]) -> optuna.Study:
     claim_folder(folder, (JOURNAL, TRIALS, TABLE))
     with _turn(folder):
         try:
-            storage = JournalStorage(JournalFileBackend(str(folder / JOURNAL)))
+            storage = JournalStorage(_Journal(folder))
         except (ValueError, KeyError, TypeError, AssertionError) as error:
             raise NeuroDNNError(f"The study {folder / JOURNAL} is damaged. Choose another folder.") from error
         study = optuna.create_study(storage=storage, study_name="search", directions=_DIRECTIONS, load_if_exists=True)
@@ -89,8 +103,5 @@ def _take(
 
 @contextmanager
 def _turn(folder: Path) -> Iterator[None]:
-    try:
-        with FileLock(folder / TRIALS / "study.lock"):
-            yield
-    except OSError as error:
-        raise NeuroDNNError(f"Cannot write the study in {folder}: {error}. Choose another place.") from error
+    with writing(folder), FileLock(folder / TRIALS / "study.lock"):
+        yield

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +12,13 @@ from torch import nn
 from neurodnn.converters.hardware_aware import train_for_chip
 from neurodnn.converters.prepare import prepare
 from neurodnn.converters.quantise.model import QuantisedModel
+from neurodnn.data.layout import in_order
 from neurodnn.data.load import load_data
 from neurodnn.data.split import Data
 from neurodnn.errors import NeuroDNNError
-from neurodnn.files import PathLike, claim_folder
+from neurodnn.files import PathLike, as_path, claim_folder
 from neurodnn.nn.form import BatchFirst, as_written, batch_first
-from neurodnn.pipeline.models import MODEL, Blueprint, Change, starting_model, write_folder
+from neurodnn.pipeline.models import MODEL, Blueprint, Change, learned_columns, starting_model, write_folder
 from neurodnn.pipeline.quantised import QUANTISED, write_quantised
 from neurodnn.pipeline.recipe import Recipe
 from neurodnn.training.checkpoints import refuse_other_run
@@ -63,18 +64,20 @@ def train(
     """
     if not isinstance(model, nn.Module):
         raise NeuroDNNError(f"A {type(model).__name__} cannot be trained. Give an instance of torch.nn.Module.")
+    if not isinstance(teacher, nn.Module | None):
+        raise NeuroDNNError(f"A {type(teacher).__name__} cannot teach. Give an instance of torch.nn.Module.")
     values = {"train": settings, "hardware": {True: {}, False: None}[hardware] if type(hardware) is bool else hardware}
     recipe = checked(Recipe, values, "the arguments of train")
     # Reading a shuffled DataLoader draws random numbers.
     with seeded(recipe.train.seed, device_of(model)):
         model, data = batch_first(copy.deepcopy(model).float(), data)
-    place = None if folder is None else Path(folder)
+    place = None if folder is None else as_path(folder)
     return as_written(_phases(model, data, recipe, place, teacher)[-1].model)
 
 
 def train_recipe(recipe: Recipe, folder: Path) -> Trained:
     """Train the recipe's model into `folder`, or resume there, and score the chosen weights on the test split."""
-    fabric, data = launch(recipe.train), load_data(recipe.data)
+    fabric, data = launch(recipe.train), recipe_data(recipe)
     phases = fit_recipe(recipe, data, folder)
     first, last = phases[0], phases[-1]
     given, data = data, first.model.form.shaped(data) if isinstance(first.model, BatchFirst) else data
@@ -88,12 +91,20 @@ def train_recipe(recipe: Recipe, folder: Path) -> Trained:
     return Trained(as_written(last.model), given, figures, fabric.is_global_zero)
 
 
+def recipe_data(recipe: Recipe) -> Data:
+    """A table takes the order of columns that a model which trains further has learned."""
+    earlier = (Path(path) for path in (recipe.model.weights, recipe.model.source) if path)
+    data = load_data(recipe.data)
+    return replace(data, train=in_order(data.train, learned_columns(*earlier)))
+
+
 def fit_recipe(recipe: Recipe, data: Data, folder: Path) -> list[Fit]:
     """Train the recipe's model on `data.train` and store it in `folder`. Returns each phase's result."""
     settings, leader = recipe.train, launch(recipe.train).is_global_zero
     shape = data.train.read(np.arange(1)).x.shape[1:]
     outputs = 1 if recipe.model.source else outputs_for(survey(data.train).labels, settings.loss, len(data.classes))
-    model, blueprint = starting_model(Blueprint(model=recipe.model, input_shape=shape, outputs=outputs), settings.seed)
+    wanted = Blueprint(model=recipe.model, input_shape=shape, outputs=outputs, columns=data.train.columns)
+    model, blueprint = starting_model(wanted, settings.seed)
     asked: dict[Change, bool] = {"normalise": normalises(model, settings), "relufy": settings.relufy}
     changes = *blueprint.changes, *(change for change, wanted in asked.items() if wanted)
     if leader:

@@ -1,12 +1,15 @@
 """Reading users' weight files, without running any code from them."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
+from zipfile import BadZipFile, ZipFile
 
 import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from neurodnn.data.tree import check_unpacked
 from neurodnn.errors import NeuroDNNError
 
 _CONTAINERS = ("state_dict", "model_state_dict", "model", "net")
@@ -17,6 +20,8 @@ def read_weights(path: Path) -> Mapping[str, Tensor]:
     """Read safetensors, or a torch checkpoint that is or holds a state dict."""
     if not path.is_file():
         raise NeuroDNNError(f"There are no weights at {path}. Check the path.")
+    with suppress(BadZipFile, OSError, ValueError, RuntimeError), ZipFile(path) as archive:
+        check_unpacked(sum(member.file_size for member in archive.infolist()), path)
     try:
         held = load_file(path) if path.suffix.lower() == ".safetensors" else torch.load(path, "cpu", weights_only=True)
     except Exception as error:  # A damaged pickle can raise almost anything.

@@ -7,7 +7,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.ticker import EngFormatter
 
 from neurodnn.errors import NeuroDNNError
-from neurodnn.files import replacing
+from neurodnn.files import replacing, writing
 from neurodnn.report.activity import REACH
 from neurodnn.report.charts import chart
 
@@ -19,15 +19,13 @@ OPENING = (
 
 def check_replaceable(path: Path) -> None:
     """Refuse to write over anything but an earlier report or an empty file."""
-    if not path.exists():
-        return
-    try:
+    with writing(path):
+        if not path.exists():
+            return
         if path.is_file():
             with path.open(encoding="utf-8", errors="replace") as file:
                 if file.read(len(OPENING)) in ("", OPENING):
                     return
-    except OSError as error:
-        raise NeuroDNNError(f"Cannot read {path}: {error.strerror}. Choose another name.") from error
     raise NeuroDNNError(f"{path} exists and is not a report. Choose another name, such as report.html.")
 
 

@@ -5,9 +5,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+import torch
 from torch import Tensor, nn
 
 from neurodnn.errors import NeuroDNNError
+from neurodnn.ir.algebra import MAX_WEIGHTS
+from neurodnn.ir.validate import check_counts
 from neurodnn.training.activations import Maxout
 from neurodnn.training.settings import Architecture
 
@@ -35,6 +38,15 @@ class Residual(nn.Module):
 
 def build(architecture: Architecture, input_shape: Sequence[int], outputs: int) -> nn.Sequential:
     """A new model for samples of `input_shape`. The kind "auto" is vgg for images, and otherwise mlp."""
+    check_counts(max(math.prod(input_shape), outputs))
+    with torch.device("meta"):
+        weights = sum(map(torch.numel, _built(architecture, input_shape, outputs).parameters()))
+    if weights > MAX_WEIGHTS:
+        raise NeuroDNNError(f"This model has {weights:,} weights, and the limit is {MAX_WEIGHTS:,}. Lower `width`.")
+    return _built(architecture, input_shape, outputs)
+
+
+def _built(architecture: Architecture, input_shape: Sequence[int], outputs: int) -> nn.Sequential:
     kind = architecture.kind if architecture.kind != "auto" else "vgg" if len(input_shape) == 3 else "mlp"
     width = architecture.width or _WIDTHS[kind]
     if kind == "mlp":

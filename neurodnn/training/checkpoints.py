@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from neurodnn.errors import NeuroDNNError
+from neurodnn.ir.records import DAMAGE
 from neurodnn.training.evaluate import Score
 from neurodnn.training.history import Epoch
 from neurodnn.training.settings import Training
@@ -118,6 +119,10 @@ class State:
             self.best = parts.pop("best", {})
             moments = {int(number): held for number, held in parts.items()}
             self.optimiser.load_state_dict({"state": moments, "param_groups": description["groups"]})
+            # The fused optimisers index memory by the parameter's size.
+            for parameter, held in self.optimiser.state.items():
+                if any(t.shape != (() if name == "step" else parameter.shape) for name, t in held.items()):
+                    raise ValueError("a moment has another shape than its parameter")
             self.scheduler.load_state_dict(description["scheduler"])
-        except (KeyError, TypeError, ValueError, RuntimeError) as error:
+        except (*DAMAGE, RuntimeError) as error:
             raise NeuroDNNError(f"The checkpoint {path} is damaged. Delete it and train again.") from error

@@ -1,20 +1,37 @@
 """Repeatable randomness that leaves the caller's random state as it was."""
 
+import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
 
-# Dropout and the initialisers draw from torch's one global generator, so threads take turns.
+# Dropout and the initialisers draw from torch's one generator, and torch.export keeps process-wide state too.
 _turn = threading.RLock()
+
+
+def _renew_turn() -> None:
+    """The thread that held the turn does not exist in a forked child."""
+    global _turn
+    _turn = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_turn)
+
+
+@contextmanager
+def taking_turn(gpus: Sequence[torch.device] = ()) -> Iterator[None]:
+    """Have torch's process-wide state to this thread, and then put its random state back."""
+    with _turn, torch.random.fork_rng(gpus):
+        yield
 
 
 @contextmanager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
     gpus = [device] if device.type == "cuda" else []
-    repeatable = torch.backends.cudnn.flags(enabled=True, deterministic=True)
-    with _turn, torch.random.fork_rng(gpus), repeatable:
+    with taking_turn(gpus), torch.backends.cudnn.flags(enabled=True, deterministic=True):
         reseed(seed, device)
         yield
 

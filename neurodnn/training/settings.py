@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from neurodnn.ir.validate import MAX_STEPS
 from neurodnn.training.tables import Table
@@ -14,16 +14,17 @@ Initialiser = Literal["uniform", "gaussian", "xavier", "msra", "lsuv"]
 Loss = Literal["cross_entropy", "log_loss", "rmse"]
 
 INITIAL_SCALE = 0.05
+MAX_WIDTH = 1 << 16
 
 
 class Architecture(Table):
     """A model for the builders. `depth` counts hidden layers (mlp), or each stage's convolutions or blocks."""
 
     kind: Literal["auto", "mlp", "vgg", "resnet"] = "auto"
-    width: PositiveInt | None = None
-    depth: PositiveInt = 2
-    stages: PositiveInt = 2
-    dense: NonNegativeInt = 0
+    width: Annotated[int, Field(gt=0, le=MAX_WIDTH)] | None = None
+    depth: Annotated[int, Field(gt=0, le=256)] = 2
+    stages: Annotated[int, Field(gt=0, le=10)] = 2
+    dense: Annotated[int, Field(ge=0, le=MAX_WIDTH)] = 0
     activation: Activation = "relu"
     batch_norm: bool = True
     dropout: Share = 0.0
@@ -33,7 +34,7 @@ class Augmentation(Table):
     """The largest random change of each kind: `crop` and `distort` in pixels, `rotate` in degrees."""
 
     flip: bool = False
-    crop: NonNegativeInt = 0
+    crop: Annotated[int, Field(ge=0, le=256)] = 0
     rotate: NonNegativeFloat = 0.0
     zoom: Share = 0.0
     distort: NonNegativeFloat = 0.0
