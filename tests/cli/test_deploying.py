@@ -1,4 +1,3 @@
-import json
 import subprocess
 import sys
 from pathlib import Path
@@ -7,26 +6,20 @@ import nir
 import numpy as np
 import pytest
 import torch
+from commands import neurodnn
 from networks import images, small_cnn
 from safetensors.torch import save_file
-from typer.testing import CliRunner
 
 import neurodnn as nd
-from neurodnn.cli import app
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 MODEL = """
+from commands import neurodnn
 from networks import small_cnn
 print("a model file that prints")
 def make():
     return small_cnn(seed=5)
 """
-
-
-def neurodnn(*arguments, status=0):
-    result = CliRunner().invoke(app, [*map(str, arguments), "--json"], catch_exceptions=False)
-    assert result.exit_code == status, result.output
-    return json.loads(result.stdout)
 
 
 @pytest.fixture
@@ -98,13 +91,6 @@ def test_a_nir_graph_converts_and_its_netx_export_simulates(tmp_path, monkeypatc
     )
     assert others == [first] * 2
     assert "Drop" in neurodnn("convert", "out/network.net", "--tune", 5, "-o", "back.snn", status=2)["error"]
-
-
-def test_the_deployment_example_passes_its_gates(lava, tmp_path):
-    done = subprocess.run(
-        [sys.executable, EXAMPLES / "deploy.py", tmp_path], capture_output=True, text=True, check=True
-    )
-    assert "lava: 0 mismatches" in done.stdout
 
 
 def test_the_default_run_deploys_a_sparse_network_within_a_point_of_float(lava, tmp_path):

@@ -1,19 +1,11 @@
-import json
 import signal
 import subprocess
 import sys
 
 import pytest
-import typer
+from commands import neurodnn
 from safetensors.torch import load_file
 from torch import testing
-from typer.testing import CliRunner
-
-from neurodnn.cli import training
-
-app = typer.Typer()
-app.command()(training.train)
-app.command()(training.search)
 
 SMALL = ["--set", "model.kind=mlp", "--set", "model.width=16", "--epochs", "1"]
 
@@ -36,15 +28,9 @@ class Net(nn.Sequential):
 """
 
 
-def figures(*arguments, status=0):
-    result = CliRunner().invoke(app, [*map(str, arguments), "--json"], catch_exceptions=False)
-    assert result.exit_code == status, result.output
-    return json.loads(result.stdout)
-
-
 def test_options_override_the_recipe(tmp_path):
     (tmp_path / "r.toml").write_text('[model]\nkind = "vgg"\ndepth = 3\n[train]\nepochs = 50\nlearning_rate = 0.02')
-    found = figures("train", tmp_path / "r.toml", "-o", tmp_path / "run", *SMALL)
+    found = neurodnn("train", tmp_path / "r.toml", "-o", tmp_path / "run", *SMALL)
     assert (found["epochs"], found["samples"], list(found["dead_units"])) == (1, 359, ["1", "4", "7"])
     assert found["accuracy"] > 0.5
 
@@ -59,13 +45,13 @@ def test_a_killed_run_resumes_to_the_uninterrupted_result(tmp_path, monkeypatch)
     assert killed.returncode == -signal.SIGKILL
     assert len((tmp_path / "parts" / "metrics.csv").read_text().splitlines()) == 2
     for name in ("parts", "whole"):
-        figures("train", *command, "-o", tmp_path / name)
+        neurodnn("train", *command, "-o", tmp_path / name)
     parts, whole = (load_file(tmp_path / name / "checkpoint.safetensors") for name in ("parts", "whole"))
     testing.assert_close(parts, whole, rtol=0, atol=0)
 
 
 def test_search_names_its_best_trial(tmp_path):
-    found = figures("search", "-o", tmp_path, "--trials", "2", *SMALL)
+    found = neurodnn("search", "-o", tmp_path, "--trials", "2", *SMALL)
     assert found["trials"] == 2
     assert set(found["best"]) == {"train.learning_rate", "train.l2"}
 
@@ -81,5 +67,5 @@ def test_search_names_its_best_trial(tmp_path):
     ],
 )
 def test_bad_input_exits_with_status_two_and_writes_nothing(tmp_path, arguments, message):
-    assert message in figures("train", "-o", tmp_path, *arguments, status=2)["error"]
+    assert message in neurodnn("train", "-o", tmp_path, *arguments, status=2)["error"]
     assert not any(tmp_path.iterdir())

@@ -142,6 +142,17 @@ def test_a_collapse_names_the_layer_that_lost_the_signal():
         nd.convert(model, x, 4)
 
 
+def test_auto_returns_no_network_that_loses_many_answers(monkeypatch):
+    monkeypatch.setattr(converting, "LADDER", (8,))
+    model, x = mlp(8, 32, 32, 32, 4), normal(256, 8)
+    with torch.no_grad():
+        model[2].bias += 10
+        model[4].bias -= 10 * model[4].weight.sum(1)
+    assert nd.convert(model, x, 8).ledger["stages"]["spiking"]["agreement"] < 0.8
+    with pytest.raises(ConversionError, match=r"No number of steps.*give steps=8"):
+        nd.convert(model, x)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -150,7 +161,7 @@ def test_a_collapse_names_the_layer_that_lost_the_signal():
         ({"steps": True}, "steps is True"),
         ({"tune": -1}, "tune is -1"),
         ({"schedule": "fast"}, "staged, streaming"),
-        ({"target": "loihi9"}, "ideal, loihi2"),
+        ({"target": "loihi9"}, "ideal, loihi1, loihi2"),
         ({"std": 0}, "std"),
         ({"mean": [0, 0]}, "mean"),
         ({"calibration": images(0)}, "no samples"),

@@ -33,11 +33,14 @@ def test_saved_networks_load_with_the_same_spikes(tmp_path, seed):
     assert (loaded.classes, loaded.ledger) == (network.classes, network.ledger)
 
 
-@pytest.mark.parametrize("schedule", ["staged", "streaming"])
-def test_version_1_files_give_their_recorded_results(schedule):
-    recorded = json.loads((STORED / "v1.json").read_text())[schedule]
-    network = nd.load(STORED / f"v1_{schedule}.snn")
-    result = nd.simulate(network, np.linspace(0, 1, 72, dtype=np.float32).reshape(2, 1, 6, 6))
+@pytest.mark.parametrize("kind", ["staged", "streaming", "recurrent"])
+def test_version_1_files_give_their_recorded_results(kind):
+    recorded = json.loads((STORED / "v1.json").read_text())[kind]
+    network = nd.load(STORED / f"v1_{kind}.snn")
+    steps, size = network.encoder.duration, network.encoder.size
+    trains = np.float32(np.arange(steps * 2 * size).reshape(steps, 2, size) % 3 == 0)
+    images = np.linspace(0, 1, 72, dtype=np.float32).reshape(2, 1, 6, 6)
+    result = nd.simulate(network, trains if kind == "recurrent" else images)
     np.testing.assert_allclose(result.output, recorded["output"], rtol=1e-6)
     assert result.synops == recorded["synops"]
 

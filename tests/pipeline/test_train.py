@@ -78,6 +78,22 @@ def test_a_changed_model_loads_from_its_folder_and_trains_further(tmp_path, own)
     assert torch.equal(open_model(str(tmp_path / "b")).module(x), second.model(x))
 
 
+def test_a_folder_runs_only_code_that_its_user_has_named(tmp_path):
+    (source := tmp_path / "net.py").write_text(SOURCE)
+    folder, x = tmp_path / "run", torch.rand(3, 1, 8, 8)
+    trained = train_recipe(recipe({"model.source": f"{source}:Net", "train.relufy": True}), folder)
+    (tmp_path / "sent.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close(){SOURCE}")
+    (tmp_path / "sent.py").replace(source)
+    with pytest.raises(nd.NeuroDNNError, match="cannot choose code to run"):
+        open_model(str(folder))
+    with pytest.raises(nd.NeuroDNNError, match="cannot choose code to run"):
+        train_recipe(recipe({"model.source": str(folder)}), tmp_path / "further")
+    assert not (tmp_path / "ran").exists()
+    assert torch.equal(open_model(f"{source}:Net", folder).module(x), trained.model(x))
+    further = train_recipe(recipe({"model.source": f"{source}:Net", "model.weights": str(folder)}), tmp_path / "on")
+    assert torch.equal(open_model(str(tmp_path / "on")).module(x), further.model(x))
+
+
 def test_only_a_change_to_training_stops_a_folder_from_being_reused(tmp_path):
     (tmp_path / "net.py").write_text(SOURCE)
     own = {"model.source": f"{tmp_path}/net.py:Net"}
