@@ -124,7 +124,7 @@ def _layers(model: QuantisedModel, x: Array) -> list[dict[str, Any]]:
     sums: dict[Layer, torch.Tensor] = {}
     live: dict[Layer, torch.Tensor] = {}
     floats = FloatGraph(model.graph)
-    for part in tensor(x).split(max(8, batch_size(model.graph) // model.schedule.frames)):
+    for part in tensor(x).split(max(3, batch_size(model.graph) // model.schedule.frames)):
         spiking = (item for item in model.run(part) if isinstance(item[0], Layer))
         for (layer, wanted), (_, activity, integers) in zip(floats.sums(part), spiking, strict=True):
             counts, values, code = activity.new_zeros(wanted.shape), activity, integers.code

@@ -26,7 +26,7 @@ SCHEDULES: dict[str, Callable[[Graph, int, Target], Schedule]] = {"staged": Stag
 # Synthetic inputs that only widen the ranges, as a guard against data unlike the calibration set.
 STRANGERS = 16
 # Streaming costs a pass for each step, so it is fitted on fewer samples: as many as give this many frames and values.
-MAX_FRAMES, MAX_VALUES, MIN_SAMPLES = 1 << 14, 1 << 26, 16
+MAX_FRAMES, MAX_VALUES, MIN_SAMPLES = 1 << 14, 1 << 26, 40
 
 # One batch of each source's activity, as small integers.
 Batch = tuple[Tensor, ...]
@@ -86,9 +86,9 @@ def _sweep(model: QuantisedModel, x: Array) -> Iterator[tuple[Layer, dict[str, C
     """Yield each layer with what it receives for `x` and for the strangers, and run it once it has been fitted."""
     schedule, encoder = model.schedule, model.encoder
     ends = [np.repeat(end, encoder.size // len(end)).reshape(1, *encoder.shape) for end in (encoder.low, encoder.high)]
-    size = max(1, batch_size(model.graph) // schedule.frames)
+    size, strangers = max(1, batch_size(model.graph) // schedule.frames), STRANGERS // min(4, schedule.frames)
     real, strange = (
-        tensor(data).split(size) for data in (x, np.concatenate([encoder.synthesise(STRANGERS, 0), *ends]))
+        tensor(data).split(size) for data in (x, np.concatenate([encoder.synthesise(strangers, 0), *ends]))
     )
     values = {INPUT: [encode(encoder, part.to(model.low)).short() for part in real + strange]}
     codes = {INPUT: model.input_code()}
