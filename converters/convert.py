@@ -122,7 +122,7 @@ def convert(
 def _finished(network: Network, classes: tuple[str, ...], ledger: dict[str, Any], columns: tuple[str, ...]) -> Network:
     """The network with its names and ledger, once it is known to fit its target."""
     lower(network)
-    named = len(classes) == max(2, (*network.readout.shape, 1)[0])
+    named = len(classes) == max(2, network.readout.channels)
     encoder = replace(network.encoder, columns=columns)
     return replace(network, encoder=encoder, classes=classes if named else (), ledger=ledger)
 

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 
 from neurodnn.converters.capture.given import given
-from neurodnn.converters.capture.places import first_line
 from neurodnn.converters.capture.runs import Runnable
 from neurodnn.converters.capture.trace import capture
 from neurodnn.converters.evaluate import FloatGraph, tensor
@@ -16,7 +15,7 @@ from neurodnn.converters.fold import fold
 from neurodnn.data.layout import fitted, offered_shapes
 from neurodnn.data.sources import Stream, as_source, calibration_sample
 from neurodnn.data.split import array_split, as_array
-from neurodnn.errors import NeuroDNNError, UnsupportedModelError
+from neurodnn.errors import NeuroDNNError, UnsupportedModelError, first_line
 from neurodnn.ir.graph import Graph, Layer
 from neurodnn.ir.linear import Array, Linear, Shape
 from neurodnn.ir.validate import check_counts

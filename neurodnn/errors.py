@@ -23,3 +23,8 @@ class ConversionError(NeuroDNNError):
 
 class ConversionWarning(UserWarning):
     """The spiking network gives most of the model's answers, but is outside the stated tolerance."""
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's error, to quote in the middle of a sentence."""
+    return str(error).strip().partition("\n")[0].rstrip(":.") or type(error).__name__

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from networks import _assemble
+from networks import assemble
 
 import neurodnn as nd
 from neurodnn.converters.folder.process import Interpreter, run_script
@@ -56,7 +56,7 @@ def plain_network(seed, exponent=-5, decays=(4096, 0)):
     skipped, stop = seed % 3, 4 + steps
     populations.append(Population("out", (3,), 4 + skipped, steps - skipped, bias=[64], window=(stop, stop)))
     projections = [Projection(*names[i : i + 2], own, exponent * (i == 0)) for i, own in enumerate(synapses)]
-    return replace(_assemble(shapes[0], populations, projections, steps, 8 << seed % 2, steps), schedule="streaming")
+    return replace(assemble(shapes[0], populations, projections, steps, 8 << seed % 2, steps), schedule="streaming")
 
 
 def in_netx(python, path, codes, steps, folder):

@@ -80,7 +80,7 @@ def _shape(rng, like):
     return [(channels,), (channels, *grid(like)[1:]), (channels, *rng.integers(1, 5, 2).tolist())][rng.integers(3)]
 
 
-def _assemble(shape, populations, projections, steps, period, duration=1):
+def assemble(shape, populations, projections, steps, period, duration=1):
     size, channels = populations[-1].size, np.ones(shape[0])
     encoder = Encoder(shape, 0 * channels, channels, 255 * channels, 1020, duration)
     readout = Readout(populations[-1].name, populations[-1].shape, np.full(size, 1 / 64), np.zeros(size))
@@ -118,7 +118,7 @@ def staged_network(seed, largest=40, exponent=0):
         population = Population(name, shape, start, opens + steps - start, bias=64 * theta, initial=initial)
         populations.append(replace(population, window=(opens, opens + steps)))
     period = 1 << max(population.duration for population in populations).bit_length()
-    return _assemble(shapes[INPUT], populations, projections, steps, period)
+    return assemble(shapes[INPUT], populations, projections, steps, period)
 
 
 def wild_network(seed):
@@ -147,7 +147,7 @@ def wild_network(seed):
         if rng.random() < 0.3:
             synapses = random_synapses(rng, shape, shape, int(rng.choice([10, 254, 4094])))
             projections.append(Projection(name, name, synapses, int(rng.integers(0, 5)), int(rng.integers(1, 4))))
-    return _assemble(shapes[INPUT], populations, projections, 4, 32, int(rng.integers(1, 12)))
+    return assemble(shapes[INPUT], populations, projections, 4, 32, int(rng.integers(1, 12)))
 
 
 def recurrent_network(seed):
@@ -166,4 +166,4 @@ def recurrent_network(seed):
     populations.append(Population("out", (3,), 3, steps, voltage_decay=400, window=(3 + steps, 3 + steps)))
     projections.append(Projection("p1", "out", Dense(2 * rng.integers(-50, 50, (3, *shape)))))
     encoder = Encoder(shapes[INPUT], [0], [1], [1], 16, steps, time_axis=0)
-    return replace(_assemble(shapes[INPUT], populations, projections, steps, 16), encoder=encoder, schedule="direct")
+    return replace(assemble(shapes[INPUT], populations, projections, steps, 16), encoder=encoder, schedule="direct")

@@ -9,8 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from neurodnn.converters.capture.places import first_line
-from neurodnn.errors import NeuroDNNError
+from neurodnn.errors import NeuroDNNError, first_line
 from neurodnn.files import as_path
 from neurodnn.ir.linear import Shape
 

@@ -35,11 +35,6 @@ def place(node: fx.Node, name: str, root: nn.Module) -> tuple[str, str]:
     return label, (f"{path} [{kind.rpartition('.')[2]}]" if path else "the model") + source_line(frames)
 
 
-def first_line(error: BaseException) -> str:
-    """Another library's error, to quote in the middle of a sentence."""
-    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
-
-
 def source_line(frames: Iterable[tuple[str, object]]) -> str:
     """The innermost of the user's own frames, in brackets, if there is one."""
     return "".join([f" ({Path(file).name}:{line})" for file, line in frames if not file.startswith(_LIBRARIES)][-1:])

@@ -20,8 +20,8 @@ from neurodnn.converters.capture.operations import (
     Handler,
 )
 from neurodnn.converters.capture.pending import Bordered, Head, Sign, Traced
-from neurodnn.converters.capture.places import first_line, place
-from neurodnn.errors import UnsupportedModelError
+from neurodnn.converters.capture.places import place
+from neurodnn.errors import UnsupportedModelError, first_line
 from neurodnn.ir.linear import Shape
 
 _REMEDIES = {

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from neurodnn.errors import NeuroDNNError
+from neurodnn.errors import NeuroDNNError, first_line
 from neurodnn.ir.linear import Shape
 from neurodnn.ir.validate import check_counts
 
@@ -71,7 +71,9 @@ class Runnable(nn.Module):
         if isinstance(first, list) and isinstance(second, list) and isinstance(pair, Exception):
             return 1, [_without(1, out) for out in first]
         if isinstance(pair, Exception):
-            raise NeuroDNNError(f"The model fails on samples of shape {shape}: {pair}. Give it another shape.")
+            raise NeuroDNNError(
+                f"The model fails on samples of shape {shape}: {first_line(pair)}. Give it another shape."
+            )
         if isinstance(first, list) and isinstance(second, list) and all(map(_joins, pair, first, second)):
             return 1, [
                 _without(2, both) if len(both) == 2 else _without(1, one) for both, one in zip(pair, first, strict=True)

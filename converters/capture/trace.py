@@ -14,10 +14,10 @@ from torch import fx
 from neurodnn.converters.capture.builder import OUTPUT, Builder, Obstacle, Value, node_shape
 from neurodnn.converters.capture.heads import softmax_axis
 from neurodnn.converters.capture.pending import Head
-from neurodnn.converters.capture.places import first_line, source_line
+from neurodnn.converters.capture.places import source_line
 from neurodnn.converters.capture.replay import Replay, ancestors
 from neurodnn.converters.capture.runs import Runnable
-from neurodnn.errors import UnsupportedModelError
+from neurodnn.errors import UnsupportedModelError, first_line
 from neurodnn.ir.graph import Graph
 from neurodnn.ir.linear import Shape, diagonal, grid
 from neurodnn.ir.network import INPUT

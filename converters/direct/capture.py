@@ -13,7 +13,7 @@ from neurodnn.converters.direct.frames import Frame, FrameReplay
 from neurodnn.converters.direct.marks import Mark, MarkedBuilder, Marker
 from neurodnn.converters.fold import fold
 from neurodnn.converters.prepare import by_channel, multiplies_of
-from neurodnn.errors import NeuroDNNError, UnsupportedModelError
+from neurodnn.errors import NeuroDNNError, UnsupportedModelError, first_line
 from neurodnn.ir.graph import Graph
 from neurodnn.ir.linear import Array
 from neurodnn.ir.network import INPUT
@@ -46,7 +46,7 @@ def capture_step(model: Formed, form: Form, mean: Any = None, std: Any = None) -
     marker, steps, shape = Marker(model), form.steps, form.shape
     outputs = model.attempt(torch.zeros(1, *shape))
     if isinstance(outputs, Exception):
-        raise NeuroDNNError(f"The model fails on a single sample: {outputs}. Let it take any batch size.")
+        raise NeuroDNNError(f"The model fails on a single sample: {first_line(outputs)}. Let it take any batch size.")
     with standing_in(model, marker):
         traced = export(model, (1, *shape))
 

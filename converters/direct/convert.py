@@ -19,7 +19,7 @@ from neurodnn.converters.prepare import CHECKED_SAMPLES, FOLD_TOLERANCE, MAX_SAM
 from neurodnn.converters.quantise.statistics import fit_encoder
 from neurodnn.data.sources import Stream, as_source, calibration_sample
 from neurodnn.data.split import Data, array_split
-from neurodnn.errors import ConversionError, ConversionWarning, NeuroDNNError, UnsupportedModelError
+from neurodnn.errors import ConversionError, ConversionWarning, NeuroDNNError, UnsupportedModelError, first_line
 from neurodnn.hardware.target import Target
 from neurodnn.ir.coding import FOREIGN_SCALE, Encoder, activate
 from neurodnn.ir.graph import Graph
@@ -101,7 +101,8 @@ def _check(model: Formed, form: Form, captured: Captured, frames: Array, planned
     """Tracing saw one sample and one step, so compare the plan with the model on a real batch."""
     outputs = model.attempt(tensor((frames - captured.mean) / captured.std).reshape(len(frames), *form.shape))
     if isinstance(outputs, Exception):
-        raise NeuroDNNError(f"The model fails on a batch of {len(frames)}: {outputs}. Let it take any batch size.")
+        cause = first_line(outputs)
+        raise NeuroDNNError(f"The model fails on a batch of {len(frames)}: {cause}. Let it take any batch size.")
     planned = activate(planned, captured.graph.activation, captured.graph.axis).reshape(len(frames), -1)
     error = math.inf
     for output in (out.numpy().reshape(planned.shape) for out in outputs if out.numel() == planned.size):

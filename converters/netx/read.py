@@ -30,7 +30,7 @@ def read_netx(tree: Tree, path: Path, steps: int | None) -> Network:
         return built.network()
     except NeuroDNNError as error:
         raise NeuroDNNError(f"Cannot import {place}. {error}") from error
-    except (*DAMAGE, ArithmeticError) as error:
+    except DAMAGE as error:
         raise NeuroDNNError(f"Cannot import {place} ({error!r}). Give a file that lava-dl exported.") from error
 
 

@@ -24,8 +24,6 @@ from neurodnn.ir.records import DAMAGE
 from neurodnn.ir.validate import MAX_NEURONS
 from neurodnn.nn.synapses import Delay, OverTime
 
-_FAULTS = (*DAMAGE, ArithmeticError, AssertionError, RuntimeError)
-
 
 class Wired(nn.Module):
     """Layers, each of which takes the sum of some earlier ones. The last one's is the result."""
@@ -92,7 +90,7 @@ def from_nir(graph: Any, dt: float) -> nn.Module:
             model.add(name, sources, layers)
     except NeuroDNNError as error:
         raise NeuroDNNError(f"Cannot import the node {name!r}. {error}") from error
-    except _FAULTS as error:
+    except (*DAMAGE, RuntimeError) as error:
         raise NeuroDNNError(f"Cannot import the node {name!r}: {error}. Check its shapes and values.") from error
     return model
 

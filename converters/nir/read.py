@@ -17,7 +17,7 @@ def read_graph(tree: Tree, path: Path) -> Any:
     """Types go unchecked, since NIR's check fails on grouped and oblong convolutions."""
     try:
         return nir.dict2NIRNode(_unchecked(tree["node"]))
-    except (*DAMAGE, AssertionError, ArithmeticError) as error:
+    except DAMAGE as error:
         raise NeuroDNNError(f"{path} holds no valid NIR graph ({error!r}). Give one that nir.write wrote.") from error
 
 

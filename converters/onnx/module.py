@@ -13,10 +13,10 @@ from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 from torch import Tensor, nn
 
-from neurodnn.converters.capture.places import Placed, first_line
+from neurodnn.converters.capture.places import Placed
 from neurodnn.converters.onnx import windows  # noqa: F401 (it fills OPERATORS)
 from neurodnn.converters.onnx.operators import FLOATS, OPERATORS, Operands
-from neurodnn.errors import NeuroDNNError, UnsupportedModelError
+from neurodnn.errors import NeuroDNNError, UnsupportedModelError, first_line
 from neurodnn.ir.algebra import MAX_WEIGHTS
 from neurodnn.ir.linear import Shape
 

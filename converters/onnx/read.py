@@ -8,12 +8,11 @@ import onnx
 from onnx import inliner, shape_inference, version_converter
 
 from neurodnn.converters.capture.operations import NO_SPIKING_FORM, OWN_STATISTICS, RETRAIN
-from neurodnn.converters.capture.places import first_line
 from neurodnn.converters.capture.runs import Runnable
 from neurodnn.converters.capture.trace import capture
 from neurodnn.converters.onnx.module import OnnxModel, extents
 from neurodnn.converters.onnx.operators import FLOATS
-from neurodnn.errors import NeuroDNNError, UnsupportedModelError
+from neurodnn.errors import NeuroDNNError, UnsupportedModelError, first_line
 from neurodnn.ir.linear import Shape
 
 # Older files spell several operators differently, and are brought up to this version.

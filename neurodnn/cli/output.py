@@ -65,12 +65,12 @@ def _summary(figures: Mapping[str, Any]) -> str:
 
 def as_text(key: str, value: Any) -> str:
     if isinstance(value, Mapping):
-        return ", ".join(f"{printable(name)}: {as_text(name, item)}" for name, item in value.items())
+        return ", ".join(f"{as_text(key, str(name))}: {as_text(name, item)}" for name, item in value.items())
     if isinstance(value, float) and key.endswith(_SHARES):
         return f"{value:.2%}"
     if isinstance(value, float):
         return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
-    return f"{value:,}" if type(value) is int else printable(str(value))
+    return f"{value:,}" if type(value) is int else printable(str(value)).replace("\n", "\\n")
 
 
 def printable(text: str) -> str:

@@ -1,13 +1,9 @@
 """Scoring a network's outputs against whatever labels come with the data."""
 
-from typing import Any
-
 import numpy as np
-from numpy.typing import NDArray
 
 from neurodnn.errors import NeuroDNNError
-
-Array = NDArray[Any]
+from neurodnn.ir.linear import Array
 
 
 def answers(output: Array, probabilities: bool = False) -> Array:

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from neurodnn.errors import NeuroDNNError
+from neurodnn.errors import NeuroDNNError, first_line
 
 ARCHIVES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 MAX_UNPACKED_BYTES = 8 << 30
@@ -70,8 +70,7 @@ def reading(path: Path) -> Iterator[None]:
         *(OSError, EOFError, ValueError, RuntimeError, MemoryError, OverflowError),
         *(zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError),
     ) as error:
-        cause = str(error).partition("\n")[0].rstrip(":.")
-        raise NeuroDNNError(f"Cannot read {path}: {cause}. Download or save it again.") from error
+        raise NeuroDNNError(f"Cannot read {path}: {first_line(error)}. Download or save it again.") from error
 
 
 def _is_hidden(part: str) -> bool:

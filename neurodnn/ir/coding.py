@@ -110,6 +110,11 @@ class Readout:
         for name in ("scale", "offset"):
             object.__setattr__(self, name, frozen(np.asarray(getattr(self, name), np.float64)))
 
+    @property
+    def channels(self) -> int:
+        """A classifier has one for each class, or one for two classes."""
+        return grid(self.shape)[0]
+
     def scores(self, voltage: Array) -> Array:
         """Integer `[N, size]` to `[N, *shape]`, before the activation."""
         return np.asarray(voltage * self.scale + self.offset).reshape(len(voltage), *self.shape)

@@ -12,7 +12,7 @@ from neurodnn.ir.linear import Array, Conv, Dense, Sparse
 from neurodnn.ir.network import Network, Population, Projection
 
 # What `rebuild` raises for a description that was damaged.
-DAMAGE = (LookupError, TypeError, ValueError, AttributeError, RecursionError)
+DAMAGE = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, AssertionError, RecursionError)
 
 _KINDS = (Network, Population, Projection, Encoder, Readout, Conv, Dense, Sparse, Graph, Layer, MaxPool, Term)
 _NAMED = {kind.__name__: kind for kind in _KINDS}

@@ -13,7 +13,7 @@ from neurodnn.data.layout import fitted, offered_shapes
 from neurodnn.data.sources import as_data, sample
 from neurodnn.data.split import Data
 from neurodnn.data.trains import are_scaled_counts, arrays_of, counted, train_split
-from neurodnn.errors import NeuroDNNError
+from neurodnn.errors import NeuroDNNError, first_line
 from neurodnn.ir.linear import Shape
 from neurodnn.ir.validate import MAX_STEPS
 from neurodnn.nn.synapses import Timed
@@ -142,7 +142,7 @@ def _first_that_runs(model: nn.Module, forms: list[Form], literal: Form | None, 
         lengths += [found.steps] if found else []
     if lengths:
         raise NeuroDNNError(f"The model runs for {lengths[0]} steps on this data, not {steps}. Leave out steps.")
-    cause = next((f": {str(e).strip().partition(chr(10))[0].rstrip('.')}" for e in reversed(failures.values())), "")
+    cause = next((f": {first_line(error)}" for error in reversed(failures.values())), "")
     raise NeuroDNNError(
         f"The model's spiking layers get no [time, N, ...] from samples of shape {forms[0].shape}{cause}. "
         "Give data in the shape that it was trained on."

@@ -8,7 +8,8 @@ from neurodnn.converters.ledger import summary
 from neurodnn.data.sources import as_source
 from neurodnn.errors import NeuroDNNError
 from neurodnn.ir.storage import check_replaceable
-from neurodnn.pipeline.models import learned_columns, open_model
+from neurodnn.pipeline.blueprints import learned_columns
+from neurodnn.pipeline.models import open_model
 from neurodnn.pipeline.networks import holds_integers, load
 from neurodnn.pipeline.quantised import QUANTISED, read_quantised
 

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from neurodnn.converters.quantise.model import QuantisedModel
@@ -34,6 +35,9 @@ def read_quantised(path: Path) -> QuantisedModel:
         schedule = Staged(graph, description["steps"], target)
         model = QuantisedModel(graph, encoder, schedule, target, description["weight_bits"])
         model.load_state_dict({k.removeprefix(_STATE): t for k, t in tensors.items() if k.startswith(_STATE)})
-    except (*DAMAGE, RuntimeError) as error:
+        # Nothing checks a graph as such, but the network that it gives is checked in full.
+        with np.errstate(invalid="raise"):
+            model.eval().network()
+    except (*DAMAGE, RuntimeError, NeuroDNNError) as error:
         raise NeuroDNNError(f"{path} is damaged. Run the same training command to write it again.") from error
-    return model.eval()
+    return model

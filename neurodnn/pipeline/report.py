@@ -86,7 +86,7 @@ def _curve(network: Network, graph: Graph | None, source: Split | Stream) -> Cur
     if network.encoder.time_axis is not None or (graph is None and y is None):
         return None
     if y is not None:
-        y = renumbered(as_array(y), source.classes, network.classes, (*network.readout.shape, 1)[0])
+        y = renumbered(as_array(y), source.classes, network.classes, network.readout.channels)
     with torch.no_grad():
         floats = FloatGraph(graph).outputs(x) if graph else np.zeros(0)
 

@@ -136,7 +136,7 @@ def simulate(
     activity = Activity.join(runs())
     output, scores = network.readout.decode(activity.voltage), {}
     if labels:
-        truth = renumbered(np.concatenate(labels), source.classes, network.classes, (*output.shape, 1)[1])
+        truth = renumbered(np.concatenate(labels), source.classes, network.classes, network.readout.channels)
         scores = score(output, truth, network.readout.activation == "sigmoid")
     return Result(
         output,

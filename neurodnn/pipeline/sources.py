@@ -11,6 +11,20 @@ from zlib import crc32
 from torch import nn
 
 from neurodnn.errors import NeuroDNNError
+from neurodnn.files import as_path
+from neurodnn.pipeline.recipe import split_spec
+
+
+def locate(spec: str) -> tuple[Path, str]:
+    """A spec's file or folder, and the name after a file."""
+    location, name = split_spec(spec)
+    path = as_path(location)
+    if not path.is_dir() and path.suffix != ".py":
+        raise NeuroDNNError(
+            f"{spec} is not a model. Give file.py:ClassOrFactory, with any weights file after --weights, "
+            "an .onnx, .nir or NetX file, timm:NAME, or a folder that `neurodnn train` wrote."
+        )
+    return path, name
 
 
 def instantiate(path: Path, name: str) -> nn.Module:

@@ -18,7 +18,7 @@ from neurodnn.data.split import Data
 from neurodnn.errors import NeuroDNNError
 from neurodnn.files import PathLike, as_path, claim_folder
 from neurodnn.nn.form import BatchFirst, as_written, batch_first
-from neurodnn.pipeline.models import MODEL, Blueprint, Change, learned_columns, starting_model, write_folder
+from neurodnn.pipeline.blueprints import MODEL, Blueprint, Change, learned_columns, starting_model, write_model
 from neurodnn.pipeline.quantised import QUANTISED, write_quantised
 from neurodnn.pipeline.recipe import Recipe
 from neurodnn.training.checkpoints import refuse_other_run
@@ -113,7 +113,7 @@ def fit_recipe(recipe: Recipe, data: Data, folder: Path) -> list[Fit]:
             refuse_other_run(folder, ["[hardware]"])
     phases = _phases(*batch_first(model, data), recipe, folder, None)
     if leader:
-        write_folder(folder, as_written(phases[0].model), blueprint.model_copy(update={"changes": changes}))
+        write_model(folder, as_written(phases[0].model), blueprint.model_copy(update={"changes": changes}))
         if isinstance(phases[-1].model, QuantisedModel):
             write_quantised(folder / QUANTISED, phases[-1].model)
     return phases

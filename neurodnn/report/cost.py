@@ -63,22 +63,22 @@ def cost(network: Network, totals: dict[str, Array], samples: int) -> Cost:
     for projection in lowered.projections:
         source, fan_out = projection.source, projection.synapses.fan_out()
         if source == CLOCK:
-            cause, deliveries = "clock_synops", float(fan_out @ ticks)
+            cause, deliveries = "clock_synops", int(fan_out @ ticks) * samples
         elif source == INPUT and not encoder.spiking:
-            cause, deliveries = "input_multiplies", float(fan_out.sum() * encoder.duration)
+            cause, deliveries = "input_multiplies", int(fan_out.sum()) * encoder.duration * samples
         else:
             own = projection in network.projections and not is_feedback(network, projection)
             cause = "synops" if own else "feedback_synops"
-            deliveries = int(fan_out @ totals[source]) / samples
+            deliveries = int(fan_out @ totals[source])
         counts[cause] += deliveries
         each = getattr(target, f"{type(projection.synapses).__name__.lower()}_synapse_pj")
-        energy[cause] += deliveries * (each or 0) * on_chip(lowered, projection, target)
+        energy[cause] += deliveries / samples * (each or 0) * on_chip(lowered, projection, target)
     # A chip visits every neuron on every step, and takes a new sample once a period.
     updates = sum(population.size for population in network.populations) * network.period
     spikes = sum(int(totals[population.name].sum()) for population in network.populations) / samples
     energy |= {"neuron_updates": updates * (target.neuron_update_pj or 0), "spikes": spikes * (target.spike_pj or 0)}
     return Cost(
-        **counts,
+        **{cause: total / samples for cause, total in counts.items()},
         neuron_updates=updates,
         float_multiplies=_float_multiplies(network),
         input_on_host=not (target.graded_spikes or encoder.spiking),

@@ -10,7 +10,7 @@ from neurodnn.ir.network import Network
 
 
 @dataclass(frozen=True)
-class Fit:
+class Estimate:
     """`lowered` is None if the network is outside its target's integers, and `partition` also if there are no cores."""
 
     lowered: Network | None
@@ -47,10 +47,10 @@ class Fit:
         ]
 
 
-def estimate(network: Network) -> Fit:
+def estimate(network: Network) -> Estimate:
     try:
         lowered = lowered_form(network)
     except RangeError as error:
-        return Fit(None, None, [str(error)])
+        return Estimate(None, None, [str(error)])
     found = partition(lowered)
-    return Fit(lowered, found, found.obstacles if found else [])
+    return Estimate(lowered, found, found.obstacles if found else [])

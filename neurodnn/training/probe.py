@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from neurodnn.errors import NeuroDNNError
+from neurodnn.errors import NeuroDNNError, first_line
 
 Layer = nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d
 
@@ -29,7 +29,7 @@ def running(x: Tensor) -> Iterator[None]:
         yield
     except (RuntimeError, ValueError, TypeError, IndexError, AssertionError) as error:
         raise NeuroDNNError(
-            f"The model failed on a batch of shape {list(x.shape)}: {error}. "
+            f"The model failed on a batch of shape {list(x.shape)}: {first_line(error)}. "
             "Check that the data and the batch size suit the model."
         ) from error
 

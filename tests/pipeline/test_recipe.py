@@ -42,7 +42,7 @@ def test_an_empty_recipe_is_the_default_even_with_a_byte_order_mark(read):
         ("train.epochs = 0", "train.epochs is 0. Input should be greater than 0."),
         ("train.l2 = nan", "train.l2 is nan"),
         ("train = 3", "should be a table"),
-        ("convert.steps = -1", 'Give a whole number from 1, or "auto"'),
+        ("convert.steps = -1", 'Give a whole number from 1 to 4096, or "auto"'),
         ("model = {source = 'm.py:Net', width = 3}", "model.width shapes a built model"),
         ("[train\n", "line 1"),
     ],
