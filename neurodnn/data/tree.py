@@ -66,6 +66,8 @@ def reading(path: Path) -> Iterator[None]:
     """Report the ways in which a damaged, compressed or encrypted file fails."""
     try:
         yield
+    except PermissionError as error:
+        raise NeuroDNNError(f"Cannot read {path}: {error}. Check its permissions.") from error
     except (
         *(OSError, EOFError, ValueError, RuntimeError, MemoryError, OverflowError),
         *(zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError),

@@ -54,9 +54,12 @@ def _header(path: Path) -> dict[str, str]:
     try:
         if not path.is_file():
             raise NeuroDNNError(f"There is no network file at {path}. `neurodnn convert` writes one.")
-        with safe_open(path, "numpy") as file:
+        # safetensors would call a file that may not be read missing.
+        with path.open("rb"), safe_open(path, "numpy") as file:
             header: dict[str, str] = file.metadata() or {}
-    except (OSError, SafetensorError) as error:
+    except OSError as error:
+        raise NeuroDNNError(f"Cannot read {path}: {error.strerror or error}. Check its permissions.") from error
+    except SafetensorError as error:
         raise NeuroDNNError(f"{path} is not a whole network file ({error}). `neurodnn convert` writes one.") from error
     if header.get("format") != FORMAT:
         raise NeuroDNNError(f"{path} holds tensors but no spiking network. `neurodnn convert` writes one.")
