@@ -87,10 +87,10 @@ def _lower_population(network: Network, population: Population, target: Target) 
     idle = start + period - population.stop
     require(start >= 0 and last < start + period, name, target, _CROWDED)
     if idle:
-        # A leakless voltage keeps the drop. Otherwise the current must, and then the bias does not add up.
-        keeps = population.leakless or population.decays == (target.min_current_decay, target.max_voltage_decay)
-        rise = bias.max() * (idle if population.leakless else 1)
-        require(rise <= target.max_pulse * WEIGHT_UNIT, name, target, "would fire between samples")
+        # A leakless voltage keeps the drop until its bias adds up to it. A current that barely leaks keeps it too.
+        keeps = population.leakless and bias.max() * idle <= target.max_pulse * WEIGHT_UNIT
+        keeps |= population.decays == (target.min_current_decay, target.max_voltage_decay)
+        require(bias.max() <= target.max_pulse * WEIGHT_UNIT, name, target, "would fire between samples")
         pulses[population.stop, population.stop + 1] = np.full(population.size, -target.max_pulse)
         if idle > 1 and not keeps:
             lost = target.max_pulse * population.current_decay // FULL_DECAY

@@ -54,7 +54,7 @@ def deliver(linear: Linear, weight: Tensor, frames: Tensor, shape: Shape, larges
     fan_in = weight.shape[1:].numel() if isinstance(linear, Conv) else linear.shape[1]
     if largest_product and fan_in * largest_product >= 2**24:
         weight, frames = weight.double(), frames.double()  # float32 would round the sum
-    sums = project(linear, weight, frames.flatten(0, 1), shape).unflatten(0, frames.shape[:2])
+    sums: Tensor = project(linear, weight, frames.flatten(0, 1), shape).unflatten(0, frames.shape[:2])
     return (sums + (sums.floor() - sums).detach()).float() if largest_product else sums
 
 

@@ -70,6 +70,7 @@ def finetune(
         model = Trainable(resetting_to_zero(start) if plan.reset else start)
         if plan.reset and any(population.subtract.any() for population in model.given.populations):
             raise NeuroDNNError('Only a converted network can change its reset. Train this one with reset="zero".')
+    lower(model.network())  # Refuse now, and not after training.
     place = None if folder is None else as_path(folder)
     result = fit_integers(model, x, data, plan, plan, teacher if plan.distil else None, place)
 
@@ -109,7 +110,7 @@ def _fitted(network: Network, data: Any) -> Data:
     """The training part of `data`, in the network's shape and under its class numbers."""
     split = as_data(source_for(network.encoder, data, "train")).train
     network.encoder.encode(sample(split, CALIBRATION_SAMPLES).x)
-    outputs = (*network.readout.shape, 1)[0]
+    outputs = network.readout.channels
 
     def fetch(indices: Indices) -> tuple[Array, Array | None]:
         x, y = split.read(indices)

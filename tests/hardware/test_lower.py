@@ -62,6 +62,15 @@ def test_lowering_keeps_leaky_recurrent_neurons_silent_between_samples(seed):
     assert same_spikes(nd.simulate(network, x, record=True), nd.simulate(nd.lower(network), x, record=True)).all()
 
 
+def test_a_bias_that_would_outgrow_the_drop_is_held_down_until_the_next_sample():
+    network = recurrent_network(0)
+    first, *rest = network.populations
+    eager = replace(first, bias=np.array([4000 * 64]), current_decay=4096, voltage_decay=0)
+    network = replace(network, populations=(eager, *rest), period=64)
+    x = inputs(network, 2)
+    assert same_spikes(nd.simulate(network, x, record=True), nd.simulate(nd.lower(network), x, record=True)).all()
+
+
 def test_the_stated_range_is_usually_met_and_matters_when_it_is_not():
     safe, same = [], []
     for seed in range(40):

@@ -58,10 +58,10 @@ class Stage:
         self.neurons, self._given = header.at(row.neurons, I32), header.at(row.given, I32)
         self._slots, self._memory = header.at(row.slots, I64), header
 
-    def place(self, pixel: Lanes) -> Lanes:
-        return pixel * self.row.channels + self.block * self.width  # type: ignore[no-any-return]
+    def place(self, pixel: Lanes) -> Any:
+        return pixel * self.row.channels + self.block * self.width
 
-    def words(self, spikes: Memory, pixel: Lanes) -> Memory:
+    def words(self, spikes: Memory, pixel: Lanes) -> Any:
         """Where this block's spikes go at a pixel, by step."""
         row = self.row
         return (spikes + row.train).view(I32) + (self.place(pixel) // self.width * (row.closes - row.opens) - row.opens)
