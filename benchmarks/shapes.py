@@ -31,8 +31,9 @@ SHAPES = {
     "1x1": (conv(128, 1), (128, 14, 14), 0.12),
     "5x5": (conv(32, 5), (32, 16, 16), 0.12),
     "1-D": (partial(layer.Conv1d, 48, 48, 7, padding=3), (48, 256), 0.12),
-    "dense": (partial(layer.Linear, 1024, 1024), (1024,), 0.12),
-    "recurrent": (partial(layer.Linear, 256, 256), (256,), 0.12),
+    "3x3, 32 channels, trains": (conv(32), (32, 32, 32), 0.12),
+    "dense, trains": (partial(layer.Linear, 1024, 1024), (1024,), 0.12),
+    "recurrent, trains": (partial(layer.Linear, 256, 256), (256,), 0.12),
     **{f"64 channels, {rate:.0%} firing": (conv(64), (64, 16, 16), rate) for rate in (0.01, 0.5)},
 }
 
@@ -51,16 +52,27 @@ class Recurrent(neuron.IFNode):
         return torch.stack([self.single_step_forward(frame) for frame in x])
 
 
+def is_still(name: str) -> bool:
+    return not name.endswith("trains")
+
+
 @torch.no_grad()
 def pair(name: str, samples: int) -> tuple[Network, nn.Module, torch.Tensor]:
-    """Both networks, which reset by subtraction without a leak, and input spikes `[time, N, ...]`."""
+    """Both networks, which reset by subtraction without a leak, and their input.
+
+    A still input, which a first population turns into spikes, stands for an image. Trains are `[time, N, ...]`.
+    """
     make, shape, rate = SHAPES[name]
     torch.manual_seed(0)
-    x = (torch.rand(STEPS, samples, *shape) < rate).float()
-    populations, projections, modules = [], [], []
     encoder, source = Encoder(shape, [0], [1], [1], 1, STEPS, time_axis=0), INPUT
-    for index in range(DEPTH):
-        synapses = _whole(make(), rate)
+    x, makers = (torch.rand(STEPS, samples, *shape) < rate).float(), [make] * DEPTH
+    if is_still(name):
+        makers.insert(0, partial(layer.Conv2d if len(shape) == 3 else layer.Conv1d, 3, shape[0], 1))
+        shape = 3, *shape[1:]
+        encoder, x = Encoder(shape, [0], [2], [1], 2, STEPS), torch.randint(3, (samples, *shape)).float()
+    populations, projections, modules = [], [], []
+    for index, maker in enumerate(makers):
+        synapses = _whole(maker(), rate)
         before, shape = grid(shape), tuple(synapses(torch.zeros(1, *shape)).shape[1:])
         weight, drive = synapses.weight.numpy().astype(np.int16), round(THETA * rate)
         synapses.bias.fill_(drive)
@@ -73,7 +85,7 @@ def pair(name: str, samples: int) -> tuple[Network, nn.Module, torch.Tensor]:
         populations.append(Population(f"p{index}", shape, index + 1, STEPS, 64 * (THETA - 1), **neurons))
         projections.append(Projection(source, source := f"p{index}", linear))
         cells = neuron.IFNode(float(THETA), None)
-        if name == "recurrent":
+        if name.startswith("recurrent"):
             cells = Recurrent(own := _whole(make(), rate), v_threshold=float(THETA), v_reset=None)
             projections.append(Projection(source, source, Dense(own.weight.numpy().astype(np.int16))))
         modules += [synapses, cells]

@@ -2,7 +2,7 @@
 
 SpikingJelly gets its best step mode and batch size. The parts are:
 
-    models     the reference models and ResNet-18, each converted by both tools; outputs are checked against float
+    models     the reference models and ResNet-18, each converted by both tools; ours are checked against `reference`
     shapes     identical integer networks of many shapes; spikes are checked against each other
     libraries  the same networks in snnTorch, Norse and Lava; outputs are checked against ours
     scaling    time and memory for ten times the samples, and time for ten times the steps
@@ -20,7 +20,7 @@ import numpy as np
 import torch
 from fit import resnet18
 from reference import CLASSES, load, parser
-from shapes import SHAPES, STEPS, pair
+from shapes import SHAPES, STEPS, is_still, pair
 from spikingjelly.activation_based import ann2snn, functional
 
 import neurodnn as nd
@@ -48,14 +48,16 @@ def run_peer(snn: torch.nn.Module, x: torch.Tensor, mode: str, still: bool = Tru
 
 def peer_rates(snn: torch.nn.Module, x: torch.Tensor, still: bool) -> tuple[float, float]:
     """Its best rate, and its best for one sample. Batches grow until that stops paying."""
-    rates = {}
+    rates, outputs = {}, []
     for mode in "ms":
         functional.set_step_mode(snn, mode)
+        outputs.append(run_peer(snn, x[:1] if still else x[:, :1], mode, still))
         for size in (size for size in (1, 4, 16, 64, 256) if size <= x.shape[0 if still else 1]):
             part = x[:size] if still else x[:, :size].contiguous()
             rates[mode, size] = rate(partial(run_peer, snn, part, mode, still), size)
             if rates[mode, size] < rates.get((mode, size // 4), 0):
                 break
+    assert (outputs[0] - outputs[1]).norm() <= 0.1 * outputs[0].norm()
     return max(rates.values()), max(rates[mode, 1] for mode in "sm")
 
 
@@ -83,8 +85,7 @@ def models(paths: Any) -> Iterator[Row]:
             wanted = nd.simulate(network, x[:1], backend="reference").output
             assert all((nd.simulate(network, x, stepped=s).output[:1] == wanted).all() for s in (False, True))
         if name in CLASSES:
-            outputs = nd.simulate(streaming, x[::16]).output, run_peer(snn, x[::16], "s").numpy()
-            assert all((output.argmax(1) == model(x[::16]).argmax(1).numpy()).mean() > 0.3 for output in outputs)
+            assert (nd.simulate(streaming, x[::16]).output.argmax(1) == model(x[::16]).argmax(1).numpy()).mean() > 0.85
         yield f"{name}, streaming", rate(partial(nd.simulate, streaming, x), len(x)), peer
         yield f"{name}, streaming, batch 1", rate(partial(nd.simulate, streaming, x[:1]), 1), peer_alone
         yield f"{name}, staged, stepped", rate(partial(nd.simulate, staged, x, stepped=True), len(x)), peer
@@ -94,12 +95,14 @@ def models(paths: Any) -> Iterator[Row]:
 
 def shapes(paths: Any) -> Iterator[Row]:
     for name in paths.only or SHAPES:
-        network, snn, x = pair(name, 512 if name in ("dense", "recurrent") else 64)
-        spikes = nd.simulate(network, x[:, :2], record=True).spikes[network.readout.population]
-        wanted = run_peer(snn, x[:, :2], "s", still=False).numpy()
+        samples, still = 512 if len(SHAPES[name][1]) == 1 else 64, is_still(name)
+        network, snn, x = pair(name, samples)
+        two = x[:2] if still else x[:, :2]
+        spikes = nd.simulate(network, two, record=True).spikes[network.readout.population]
+        wanted = run_peer(snn, two, "s", still).numpy()
         assert (spikes.sum(0) == wanted).all()
-        ours = rate(partial(nd.simulate, network, x), x.shape[1])
-        yield f"{name} ({wanted.mean() / STEPS:.0%})", ours, peer_rates(snn, x, False)[0]
+        ours = rate(partial(nd.simulate, network, x), samples)
+        yield f"{name} ({wanted.mean() / STEPS:.0%})", ours, peer_rates(snn, x, still)[0]
 
 
 def libraries(paths: Any) -> Iterator[Row]:

@@ -55,17 +55,17 @@ class Encoder:
     def largest_input(self) -> float:
         return FOREIGN_SCALE * float(max(np.abs(self.low).max(), np.abs(self.high).max()))
 
-    def encode(self, x: Array) -> Array:
-        """Float32 `[N, *shape]` to int16 `[N, size]`, or trains `[N, duration, *shape]` to `[N, duration, size]`.
-
-        Axes of length 1 may come and go.
-        """
-        given, train = squeezed(x.shape[1:]), (self.duration, *self.shape)
-        if given not in (squeezed(self.sample_shape), squeezed(train)):
+    def check_shape(self, x: Array) -> None:
+        """Axes of length 1 may come and go."""
+        if squeezed(x.shape[1:]) not in (squeezed(self.sample_shape), squeezed((self.duration, *self.shape))):
             raise NeuroDNNError(
                 f"The network takes samples of shape {self.sample_shape}, but the data has shape {x.shape}. "
                 "Give a batch [N, ...] in the form that it was converted with."
             )
+
+    def encode(self, x: Array) -> Array:
+        """Float32 `[N, *shape]` to int16 `[N, size]`, or trains `[N, duration, *shape]` to `[N, duration, size]`."""
+        self.check_shape(x)
         if self.spiking and (x != np.rint(x)).any():
             raise NeuroDNNError("The network takes spikes, but the input has fractions. Give 0 or 1, as floats.")
         if max(x.max(), -x.min()) > self.largest_input:

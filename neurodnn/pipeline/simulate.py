@@ -126,7 +126,7 @@ def simulate(
                 if record:
                     recorded.append(network.encoder.encode(batch.x))
                 if input_spikes.size:
-                    input_spikes[:] += np.count_nonzero(batch.x.reshape(-1, input_spikes.size), axis=0)
+                    input_spikes[:] += (batch.x != 0).reshape(-1, input_spikes.size).sum(0, np.int32)
                 if backend in LIBRARY_BACKENDS:
                     yield run_in_library(network, batch.x, backend, record)
                 else:

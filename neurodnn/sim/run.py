@@ -19,10 +19,10 @@ def run(network: Network, x: Array, backend: str = "auto", record: bool = False,
         from neurodnn.sim.cuda import backend as cuda  # torch is slow to import
 
         return cuda.run(network, x, record)
-    codes = network.encoder.encode(x)
     if backend == "reference":
+        codes = network.encoder.encode(x)
         size = max(1, _REFERENCE_NEURONS // sum(population.size for population in network.populations))
         return Activity.join(reference.run(network, codes[at : at + size], record) for at in range(0, len(x), size))
     from neurodnn.sim.cpu import backend as cpu  # numba is slow to import
 
-    return cpu.run(network, codes, record, stepped)
+    return cpu.run(network, x, record, stepped)

@@ -45,8 +45,11 @@ def test_cpu_gives_the_reference_spikes_for_input_that_changes(seed, count):
     network = wild_network(seed)
     x = inputs(network, count * network.encoder.duration, seed).reshape(count, -1, *network.encoder.shape)
     assert_same(run(network, x, "cpu", record=True), run(network, x, "reference", record=True))
-    spikes = np.float32(x > 0.6) / 255
-    assert_same(run(network, spikes, "cpu", record=True), run(network, spikes, "reference", record=True))
+    encoder = replace(network.encoder, gain=network.encoder.high, time_axis=1)
+    whole = [replace(projection, exponent=max(0, projection.exponent)) for projection in network.projections]
+    network = replace(network, encoder=encoder, projections=tuple(whole))
+    for spikes in (np.float32(x > 0.6), np.floor(3 * x)):
+        assert_same(run(network, spikes, "cpu", record=True), run(network, spikes, "reference", record=True))
 
 
 @settings(max_examples=40)

@@ -14,6 +14,7 @@ from neurodnn.sim.activity import Activity
 from neurodnn.sim.cpu.closed import ClosedForm, has_closed_form
 from neurodnn.sim.cpu.jit import ROWS
 from neurodnn.sim.cpu.layout import round_up
+from neurodnn.sim.cpu.pack import is_binary
 from neurodnn.sim.cpu.stepped import Stepped, can_step
 from neurodnn.sim.cpu.threads import THREADS, workers
 
@@ -30,29 +31,31 @@ for _lock in (global_compiler_lock, _building) if hasattr(os, "register_at_fork"
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
-def run(network: Network, codes: Array, record: bool, stepped: bool) -> Activity:
+def run(network: Network, x: Array, record: bool, stepped: bool) -> Activity:
     """Use the closed form if it is allowed, exists and holds for the block; otherwise step."""
-    closed = None if record or stepped else _closed_form(network)
-    binary = codes.ndim == 3 and codes.min() >= 0 and codes.max() <= 1
+    encoder, closed = network.encoder, None if record or stepped else _closed_form(network)
+    encoder.check_shape(x)
+    spikes = encoder.spiking and not closed and all(projection.exponent >= 0 for projection in network.projections)
 
     def run_block(block: Array, threads: int = 1) -> Activity:
-        if closed and (activity := closed(block)):
+        binary = spikes and is_binary(block := np.ascontiguousarray(block))
+        codes = block.reshape(len(block), -1, encoder.size) if binary else np.ascontiguousarray(encoder.encode(block))
+        if closed and (activity := closed(codes)):
             return activity
-        if not (stepper := _stepper(network, bool(binary))):
-            return reference.run(network, block, record)
+        if not (stepper := _stepper(network, binary)):
+            return reference.run(network, codes, record)
         size = max(1, BLOCK_BYTES // stepper.sample_bytes)
-        return Activity.join(stepper(block[at : at + size], record, threads) for at in range(0, len(block), size))
+        return Activity.join(stepper(codes[at : at + size], record, threads) for at in range(0, len(codes), size))
 
-    codes = np.ascontiguousarray(codes)
-    if len(codes) < THREADS or len(codes) == 1:
-        return run_block(codes, THREADS)
-    widest = max(network.encoder.size, *(population.size for population in network.populations))
+    if len(x) < max(2, THREADS):
+        return run_block(x, THREADS)
+    widest = max(encoder.size, *(population.size for population in network.populations))
     # Graded trains bring a sum for every step, where spikes take a bit.
-    widest *= 1 if binary else codes[0].size // network.encoder.size
-    rounds = -(-len(codes) * widest // (BLOCK_NEURONS * THREADS))
-    size = -(-len(codes) // (rounds * THREADS))
+    widest *= 1 if spikes else x[0].size // encoder.size
+    rounds = -(-len(x) * widest // (BLOCK_NEURONS * THREADS))
+    size = -(-len(x) // (rounds * THREADS))
     size = round_up(size, ROWS) if closed and rounds > 1 else size
-    return Activity.join(workers().map(run_block, (codes[at : at + size] for at in range(0, len(codes), size))))
+    return Activity.join(workers().map(run_block, (x[at : at + size] for at in range(0, len(x), size))))
 
 
 def _closed_form(network: Network) -> ClosedForm | None:

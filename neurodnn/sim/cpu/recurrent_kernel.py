@@ -6,7 +6,7 @@ import numpy as np
 
 from neurodnn.ir.linear import Array
 from neurodnn.sim.cpu.jit import ROWS, kernel
-from neurodnn.sim.cpu.lanes import Lanes, Memory, emitted, loop, when
+from neurodnn.sim.cpu.lanes import I32, Lanes, Memory, emitted, loop, when
 from neurodnn.sim.cpu.stage_parts import LEAKY, WIDE, Header, Neurons, Stage, finish
 from neurodnn.sim.cpu.tables import WORD
 
@@ -44,8 +44,8 @@ def _run_tile(
         for stage, pixel, held in vectors():
             own, received = stage.look_ups(stage.row.own, pixel), held + (step + _STATE) * WIDE
             with own.each_run() as (run, arrival, length), when((arrival <= step) & (arrival + length > step)):
-                for index, sums in enumerate(own.sums(run, spikes + (step - arrival) * WORD, sample_bytes)):
-                    received.store(stride * index, received.load(stride * index, WIDE) + sums)
+                for index, sums in enumerate(own.sums(run, spikes + (step - arrival) * WORD, sample_bytes, ROWS)):
+                    received.store(stride * index, received.load(stride * index, WIDE) + (sums.to(I32) << run.load(4)))
             for begin, stop, firing in stage.phases():
                 with when((step + 1 > begin) & (stop > step)), loop(0, rows) as row:
                     cells = _kept(stage, pixel, held + row * stride)

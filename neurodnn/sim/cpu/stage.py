@@ -41,7 +41,7 @@ class Prepared:
                     steps[tuple(network.ticks(sent) & live)].append(arrival)
                 for lines in filter(any, steps):
                     self._pulses.append((steps[lines], layout.pack(deliver(projection, np.array([lines])))))
-            elif source is None or projection.exponent < 0:
+            elif source is None:
                 self.inputs.append((InputProduct(projection, layout), sending, arrivals))
             elif source is train and not is_recurrent(projection):
                 subtract = subtract - deliver(projection, np.ones((1, population.size)))[0]

@@ -11,9 +11,9 @@ from neurodnn.sim.cpu.jit import LANES, ROWS
 from neurodnn.sim.cpu.lanes import I16, I32, I64, Lanes, Memory, Variable, cases, loop, when, zeros
 from neurodnn.sim.cpu.tables import BYTES, ENTRIES, HALF_BYTES, RUN_FIELDS, WORD
 
-WIDE = 2 * LANES
+WIDE, TALL = 2 * LANES, 2 * ROWS
 # Tiles read this many bytes past the last step that they use.
-OVERREAD = ROWS * WORD
+OVERREAD = TALL * WORD
 # Decays that get code of their own: leakless neurons, and subtracting ones on Loihi. The last kind is any other.
 DECAYS = (FULL_DECAY, 0), (1, FULL_DECAY - 1), None
 LEAKLESS, SUBTRACTING, LEAKY = range(3)
@@ -79,19 +79,23 @@ class Stage:
         return LookUps(self.width, taps + pixel * row.load(0), reads, runs, bounds + self.block, entries)
 
     def receive(self, spikes: Memory, sample: Lanes, pixel: Lanes, received: Memory) -> None:
-        """Fill `received[step]` with all that is known before the population runs, ROWS steps at a time."""
+        """Fill `received[step]` with all that is known before the population runs."""
         width, feeds = self.width, self.look_ups(self.row.tables, pixel)
         given = self._given + (sample * self.row.given_stride + self.place(pixel))
         with loop(0, self.row.steps) as step:
             received.store(step * width, zeros(spikes, I32, width))
             with when(self._slots.load(step) > -1):
                 received.store(step * width, given.load(self._slots.load(step) * self.size, width))
-        with feeds.each_run() as (run, arrival, length), loop(0, (length + (ROWS - 1)) // ROWS) as group:
-            step = group * ROWS
-            for row, sums in enumerate(feeds.sums(run, spikes + step * WORD, WORD)):
-                with when(length > step + row):
-                    place = received + (arrival + step + row) * width
-                    place.store(0, place.load(0, width) + sums)
+        with feeds.each_run() as (run, arrival, length):
+            # Tall tiles fetch each table half as often. A short one takes what is left, if that fits it.
+            tall = (length + (ROWS - 1)) // TALL
+            for rows, first, count in ((TALL, 0, tall), (ROWS, tall * TALL, (length - tall * TALL).clip(0, 1))):
+                with loop(0, count) as tile:
+                    step = tile * rows + first
+                    for row, sums in enumerate(feeds.sums(run, spikes + step * WORD, WORD, rows)):
+                        with when(length > step + row):
+                            place = received + (arrival + step + row) * width
+                            place.store(0, place.load(0, width) + (sums.to(I32) << run.load(4)))
 
 
 class LookUps(NamedTuple):
@@ -111,18 +115,18 @@ class LookUps(NamedTuple):
             run = self.runs + index * RUN_FIELDS
             yield run, run.load(2), run.load(3)
 
-    def sums(self, run: Memory, spikes: Memory, stride: Lanes | int) -> list[Lanes]:
-        """A run's sums for ROWS sets of spikes, which lie `stride` bytes apart."""
+    def sums(self, run: Memory, spikes: Memory, stride: Lanes | int, rows: int) -> list[Lanes]:
+        """A run's 16-bit sums, before its exponent, for `rows` sets of spikes that lie `stride` bytes apart."""
         width, first = self.width, run.load(0)
-        tile = [Variable(zeros(spikes, I16, width)) for _ in range(ROWS)]
+        tile = [Variable(zeros(spikes, I16, width)) for _ in range(rows)]
         tables, reads = self.entries + run.load(6) * width, self.reads + first * 2
         for kind in cases(run.load(5), len(ENTRIES)):
-            with loop(0, run.load(1) - first) as index:
-                source = spikes + self.taps.load(reads.load(index * 2)) + reads.load(index * 2 + 1)
+            with loop(0, run.load(1) - first) as index, when((pixel := self.taps.load(reads.load(index * 2))) > -1):
+                source = spikes + pixel + reads.load(index * 2 + 1)
                 table = tables + index * (ENTRIES[kind] * width)
                 for row, total in enumerate(tile):
                     total.set(total.get() + self._entry(kind, source + stride * row, table))
-        return [total.get().to(I32) << run.load(4) for total in tile]
+        return [total.get() for total in tile]
 
     def _entry(self, kind: int, source: Memory, table: Memory) -> Any:
         width, byte = self.width, source.load().to(I64)

@@ -16,8 +16,9 @@ _STEPS = Header._fields.index("steps")
 
 @kernel
 def run_pieces(headers: Array, pieces: Array, arena: Array, totals: Array, voltage: Array, progress: Array) -> None:
-    """Run every sample of `arena`. Any number of threads may call this with one `progress`, which starts as zeros.
+    """Run every sample of `arena`. Any number of threads may call this with one `progress`.
 
+    `progress` starts as zeros. It counts the pieces taken and, at its end, those done; -1 there holds all threads back.
     A piece is a header's number, a block of channels, a first pixel, a number of pixels, and how many pieces must be
     done before it.
     """

@@ -9,6 +9,7 @@ from neurodnn.ir.network import INPUT, Network
 from neurodnn.sim.activity import Activity
 from neurodnn.sim.cpu.jit import LANES, ROWS
 from neurodnn.sim.cpu.layout import Layout, Unpacked, as_conv, round_up
+from neurodnn.sim.cpu.pack import pack
 from neurodnn.sim.cpu.recurrent_kernel import run_recurrent
 from neurodnn.sim.cpu.stage import Prepared, given_fields, is_recurrent
 from neurodnn.sim.cpu.stage_parts import OVERREAD, WIDE
@@ -39,7 +40,7 @@ class _Segment:
         pieces: list[tuple[int, ...]] = []
         for index, stage in enumerate(stages):
             pixels, blocks, before = stage.layout.pixels, stage.layout.blocks, len(pieces)
-            size = round_up(-(-pixels * blocks // (8 * THREADS)), 4)
+            size = round_up(-(-pixels * blocks // (16 * THREADS)), 4)
             # Blocks go outermost so that their tables stay in the cache.
             places = ((block, first) for block in range(blocks) for first in range(0, pixels, size))
             pieces += [(index, block, first, min(size, pixels - first), before) for block, first in places]
@@ -47,7 +48,7 @@ class _Segment:
 
 
 class Stepped:
-    """With `binary` input, which is all 0 or 1, the first layer looks its sums up as the others do."""
+    """With `binary` input, whose codes are the floats 0 and 1, the first layer looks its sums up as the others do."""
 
     def __init__(self, network: Network, binary: bool) -> None:
         self._trains: dict[str, Train] = {}
@@ -77,23 +78,32 @@ class Stepped:
         """Up to `threads` threads share each population."""
         whole = np.zeros((round_up(len(codes), ROWS), self.sample_bytes), np.uint8)
         arena, readout = whole[: len(codes)], self._stages[self._readout].layout
-        if INPUT in self._trains:
-            self._trains[INPUT].pack(codes, arena)
+        if train := self._trains.get(INPUT):
+            frames = codes.reshape(*codes.shape[:2], train.layout.grid[0], -1)
+            pack(frames, train.layout.width, train.words(arena))
         totals = np.zeros(self._neurons, np.int32)
         voltage = np.empty((len(codes), readout.pixels, readout.channels), np.int32)
         for segment in self._segments:
             headers = segment.headers.copy()
-            given = {i: s.given(arena, codes) for i, s in enumerate(segment.stages) if s.inputs or s.irregular}
-            for index, sums in given.items():
-                headers[index, -3:] = given_fields(*sums)
-            if segment.stages[0].recurrent:
+            given: list[tuple[Array, Array]] = []
+            progress, recurrent = np.zeros(PROGRESS, np.int64), segment.stages[0].recurrent
+            arguments = headers, segment.pieces, arena, totals, voltage, progress
+            helpers = min(threads - 1, self._work * len(codes) // (_WAKING * len(self._segments))) * (not recurrent)
+            try:
+                # Helpers wake while the given sums are worked out. Nobody waits for them: a late one finds no piece.
+                progress[-1] = -1
+                for _ in range(helpers):
+                    workers().submit(_help, arguments, (self, given))
+                for header, stage in zip(headers, segment.stages, strict=True):
+                    if stage.inputs or stage.irregular:
+                        given.append(stage.given(arena, codes))
+                        header[-3:] = given_fields(*given[-1])
+            finally:
+                progress[-1] = 0
+            if recurrent:
                 run_recurrent(headers[0], whole, len(codes), totals, voltage)
-                continue
-            # Nobody waits for a helper. One that comes late finds no piece left, and touches nothing.
-            arguments = headers, segment.pieces, arena, totals, voltage, np.zeros(PROGRESS, np.int64)
-            for _ in range(min(threads - 1, self._work * len(codes) // (_WAKING * len(self._segments)))):
-                workers().submit(_help, arguments, (self, given))
-            run_pieces(*arguments)
+            else:
+                run_pieces(*arguments)
         counts = {
             name: (s.layout, totals[s.header.totals : s.header.totals + s.header.pixels * s.header.channels])
             for name, s in self._stages.items()

@@ -22,7 +22,7 @@ _HUGE_PAGE = 1 << 21
 
 @dataclass(frozen=True)
 class Train:
-    """Where a population's spikes lie in a sample's bytes: words `[pixels + 1, blocks, steps]`, from `first` on."""
+    """Where a population's spikes lie in a sample's bytes: words `[pixels, blocks, steps]`, from `first` on."""
 
     layout: Layout
     steps: range
@@ -30,23 +30,18 @@ class Train:
 
     @property
     def stop(self) -> int:
-        return self.first + (self.layout.pixels + 1) * self.layout.blocks * len(self.steps) * WORD
-
-    def pack(self, spikes: Array, arena: Array) -> None:
-        """Write booleans `[N, steps, size]`."""
-        bits = np.packbits(self.layout.pack(spikes, bool), axis=-1, bitorder="little")
-        self._bytes(arena)[:, :, :-1] = bits.reshape(*bits.shape[:3], self.layout.blocks, -1)
+        return self.first + self.layout.pixels * self.layout.blocks * len(self.steps) * WORD
 
     def unpack(self, arena: Array) -> Array:
         """Boolean `[steps, N, size]`."""
-        bits = np.unpackbits(self._bytes(arena).swapaxes(0, 1), axis=-1, bitorder="little")
+        words = self.words(arena).view(np.uint8).reshape(len(arena), self.layout.pixels, self.layout.blocks, -1, WORD)
+        used = words[..., : self.layout.width // 8].transpose(3, 0, 1, 2, 4)
+        bits = np.unpackbits(used, axis=-1, bitorder="little")
         return self.layout.unpack(bits.reshape(*bits.shape[:3], self.layout.channels)).view(bool)
 
-    def _bytes(self, arena: Array) -> Array:
-        """A view, `[N, steps, pixels + 1, blocks, bytes]`."""
-        layout = self.layout
-        words = arena[:, self.first : self.stop].reshape(len(arena), layout.pixels + 1, layout.blocks, -1, WORD)
-        return words[..., : layout.width // 8].transpose(0, 3, 1, 2, 4)
+    def words(self, arena: Array) -> Array:
+        """A view, `[N, pixels * blocks * steps]`."""
+        return arena[:, self.first : self.stop].view(np.uint32)
 
 
 @dataclass(frozen=True)
@@ -63,7 +58,7 @@ class Feed:
 class Tables(NamedTuple):
     """All of one population's look-ups."""
 
-    # [pixel, tap]: the first byte of the source pixel.
+    # [pixel, tap]: the first byte of the source pixel, or -1 for padding.
     taps: Array
     # [look-up]: tap, and byte within the pixel.
     reads: Array
@@ -87,7 +82,8 @@ def build_tables(feeds: list[Feed], target: Layout) -> Tables:
         first_read, first_tap, first_entry = sum(map(len, reads)), sum(t.shape[1] for t in taps), sum(map(len, entries))
         byte = block * block_bytes + (feed.sending.start - feed.train.steps.start) * WORD + bit // 8
         reads.append(np.stack([first_tap + chunks.tap, byte], 1))
-        taps.append(feed.train.first + feed.conv.taps() * source.blocks * block_bytes)
+        pixels = feed.conv.taps()
+        taps.append(np.where(pixels < source.pixels, feed.train.first + pixels * source.blocks * block_bytes, -1))
         entries.append(table.reshape(-1, target.width))
         timing = feed.arrival, len(feed.sending), feed.exponent
         for index in range(target.blocks):
