@@ -159,6 +159,9 @@ class QuantisedLayer(nn.Module):
         allowed = torch.stack([self._allowed(t, t.per_spike(c)) for t, c in zip(self.terms, codes, strict=True)])
         spiking = [own for own, term in zip(allowed, self.terms, strict=True) if term.source != INPUT]
         wanted = torch.minimum(room, torch.stack(spiking).amax(0)) if spiking else room
+        # Few levels make a small theta, whose own rounding would be coarse. An exponent restores its usual size.
+        coarseness = self.target.max_weight / (self.levels * self.target.mixed_weight_step)
+        wanted = torch.minimum(room / 4, wanted * coarseness) if coarseness > 2 else wanted
         for index, (term, own) in enumerate(zip(self.terms, allowed, strict=True)):
             ratios = (wanted / own)[own < 1e30]
             exponent = math.ceil(math.log2(ratios.median().clamp(1e-9, 1e9))) if len(ratios) else 0

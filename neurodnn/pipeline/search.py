@@ -53,7 +53,7 @@ def _identity(recipe: Recipe, data: Data) -> dict[str, Any]:
     """What must stay the same for trials to be comparable. The number of trials may grow."""
     tables = recipe.model_dump(mode="json", exclude={"data": True, "train": PLACEMENT, "search": {"trials"}})
     values = {f"{table}.{key}": value for table, held in tables.items() for key, value in (held or {}).items()}
-    return values | {"the data": survey(data.train).digest}
+    return values | {"the data": survey(data.train, digested=True).digest}
 
 
 def _draw(space: list[Range | Choice], search: Search, trial: optuna.Trial) -> None:

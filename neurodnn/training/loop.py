@@ -95,7 +95,7 @@ class _Run:
             raise NeuroDNNError("A batch has fewer samples than there are devices. Raise `batch_size`.")
         self.annealed = [module for module in model.modules() if isinstance(module, Annealed)]
 
-        found, x = survey(data.train), some_inputs(self.learn, 2, self.fabric.device)
+        found, x = survey(data.train, bool(folder)), some_inputs(self.learn, 2, self.fabric.device)
         self.task = find_task(output_of(model, x), found.labels, settings.loss)
         taught = None
         if teacher is not None:

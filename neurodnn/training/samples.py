@@ -16,7 +16,7 @@ from neurodnn.training.settings import Training
 
 @dataclass(frozen=True)
 class Survey:
-    """What one pass over a split finds: all its labels, and a digest that changes with any value."""
+    """What one pass over a split finds: all its labels, and if asked a digest that changes with any value."""
 
     labels: NDArray[Any]
     digest: str
@@ -33,15 +33,16 @@ def validation_cut(data: Data, settings: Training) -> tuple[Split, Split | None]
     return data.train.subset(np.sort(order[held:])), data.train.subset(np.sort(order[:held]))
 
 
-def survey(split: Split) -> Survey:
+def survey(split: Split, digested: bool = False) -> Survey:
     digest, labels = hashlib.sha256(), []
     for x, y in batches(split):
         if y is None:
             raise NeuroDNNError("The data has no labels. Training needs a label or target for each sample.")
         if not np.isfinite(y).all():
             raise NeuroDNNError("The labels hold NaN or infinite values. Remove those samples.")
-        digest.update(np.ascontiguousarray(x).data)
-        digest.update(y.tobytes())
+        if digested:
+            digest.update(np.ascontiguousarray(x).data)
+            digest.update(y.tobytes())
         labels.append(y)
     return Survey(np.concatenate(labels), digest.hexdigest())
 
