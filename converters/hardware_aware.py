@@ -12,6 +12,7 @@ from neurodnn.converters.quantise.calibrate import Calibrator, refit_ranges
 from neurodnn.converters.quantise.layer import Synapses
 from neurodnn.converters.quantise.model import QuantisedModel
 from neurodnn.converters.trainable import Trainable
+from neurodnn.data.sources import POOL, drawn
 from neurodnn.data.split import Data
 from neurodnn.hardware.target import load_target
 from neurodnn.ir.linear import Array
@@ -31,7 +32,7 @@ def train_for_chip(
     model: nn.Module, data: Data, training: Training, hardware: Hardware, target: str, folder: Path | None
 ) -> Fit:
     """Fold and calibrate a trained float model, and train the result. The Fit's model is a QuantisedModel."""
-    prepared = prepare(model, validation_cut(data, training)[0])
+    prepared = prepare(model, drawn(validation_cut(data, training)[0], POOL))
     calibrator = Calibrator(prepared.graph, prepared.x, "staged", load_target(target))
     integer = calibrator.calibrated(hardware.steps, hardware.weight_bits)
     return fit_integers(integer, prepared.x, data, training, hardware, model if hardware.distil else None, folder)

@@ -13,7 +13,7 @@ from neurodnn.converters.capture.trace import capture
 from neurodnn.converters.evaluate import FloatGraph, tensor
 from neurodnn.converters.fold import fold
 from neurodnn.data.layout import fitted, offered_shapes
-from neurodnn.data.sources import Stream, as_source, calibration_sample
+from neurodnn.data.sources import POOL, Stream, as_source, calibration_sample, drawn
 from neurodnn.data.split import array_split, as_array
 from neurodnn.errors import NeuroDNNError, UnsupportedModelError, first_line
 from neurodnn.ir.graph import Graph, Layer
@@ -57,7 +57,9 @@ def prepare(model: Any, calibration: Any, mean: Any = None, std: Any = None) -> 
         graph = fold(captured)
         check_counts(sum(map(math.prod, graph.shapes.values())), _maps(graph))
         count = max(1, MAX_VALUES // max(map(math.prod, graph.shapes.values())))
-        x, y = calibration_sample(fitted(source, shape), min(count, MAX_SAMPLES))
+        laid_out = fitted(source, shape)
+        # Picture files are slow to read, and their order is not the caller's.
+        x, y = calibration_sample(drawn(laid_out, POOL) if source.redrawn else laid_out, min(count, MAX_SAMPLES))
         checked = x[:CHECKED_SAMPLES]
         error = _check(runnable, graph, checked, (checked - mean) / std)
         return Prepared(graph, x, y, source.classes, error, multiplies_of(captured))

@@ -6,7 +6,6 @@ import math
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from itertools import islice
 from operator import itemgetter
 from typing import Any, Literal
 
@@ -16,14 +15,14 @@ from neurodnn.data.items import item_split, stack, unpack
 from neurodnn.data.layout import fitted, in_order, laid_out, picture_shape
 from neurodnn.data.load import load_data
 from neurodnn.data.pictures import is_picture, usual_shape
-from neurodnn.data.split import Batch, Data, Indices, Split, array_split, as_batch
+from neurodnn.data.split import Batch, Data, Split, array_split, as_batch
 from neurodnn.errors import NeuroDNNError
 from neurodnn.ir.linear import Shape
 
 Part = Literal["train", "test"]
 
 BATCH_VALUES = 1 << 21
-POOL = 8192
+POOL, POOL_SAMPLES, POOL_VALUES = 1 << 13, 1 << 18, 1 << 28
 
 
 @dataclass(frozen=True)
@@ -36,13 +35,13 @@ class Stream:
     shape: Shape | None = None
 
     def __iter__(self) -> Iterator[Batch]:
-        empty, drawn = True, self.shape and picture_shape(self.shape)
+        empty, picture = True, self.shape and picture_shape(self.shape)
         for item in self.items:
             empty = False
             x, y = unpack(item)
             if not self.batched:
-                drawn = drawn or (usual_shape([x]) if is_picture(x) else None)
-                x, y = stack([item], drawn)
+                picture = picture or (usual_shape([x]) if is_picture(x) else None)
+                x, y = stack([item], picture)
             x, y = as_batch(x, y)
             yield Batch(laid_out(x, self.shape) if self.shape else x, y)
         if empty:
@@ -94,15 +93,17 @@ def batches(source: Split | Stream) -> Iterator[Batch]:
 def calibration_sample(source: Split | Stream, limit: int) -> Batch:
     """At most `limit` samples, chosen and ordered by their content, so that batch size and order do not matter.
 
-    Past POOL samples, they come from a seeded draw of that many, or from a stream's first ones.
+    Where there are too many to read, they come from a seeded draw, or from a stream's first ones.
     """
-    if isinstance(source, Split) and len(source) > POOL:
-        source = source.subset(np.sort(np.random.default_rng(0).choice(len(source), POOL, replace=False)))
+    if isinstance(source, Split) and len(source) > _pool_size(math.prod(source.shape)):
+        source = drawn(source, POOL)
     kept: list[tuple[bytes, Batch]] = []
     singles = (
         Batch(x[i : i + 1], None if y is None else y[i : i + 1]) for x, y in batches(source) for i in range(len(x))
     )
-    for single in islice(singles, POOL):
+    for seen, single in enumerate(singles):
+        if seen >= _pool_size(single.x.size):
+            break
         key = hashlib.sha1(single.x.tobytes(), usedforsecurity=False).digest()
         if len(kept) < limit or key < kept[-1][0]:
             bisect.insort(kept, (key, Batch(single.x.copy(), single.y)), key=itemgetter(0))
@@ -110,11 +111,15 @@ def calibration_sample(source: Split | Stream, limit: int) -> Batch:
     return _join([single for _, single in kept])
 
 
+def drawn(split: Split, limit: int) -> Split:
+    """A seeded draw of at most `limit` samples, in their order."""
+    return split.subset(np.sort(np.random.default_rng(0).choice(len(split), min(limit, len(split)), replace=False)))
+
+
 def sample(source: Split | Stream, limit: int) -> Batch:
     """At most `limit` samples: a seeded draw, since files are often sorted by class, or a stream's first ones."""
     if isinstance(source, Split):
-        chosen: Indices = np.random.default_rng(0).choice(len(source), min(limit, len(source)), replace=False)
-        return source.read(np.sort(chosen))
+        return Batch(*drawn(source, limit))
     held: list[Batch] = []
     for x, y in source:
         held.append(Batch(x[:limit], None if y is None else y[:limit]))
@@ -122,6 +127,11 @@ def sample(source: Split | Stream, limit: int) -> Batch:
         if limit <= 0:
             break
     return _join(held)
+
+
+def _pool_size(values: int) -> int:
+    """How many samples of this size calibration reads to choose from."""
+    return min(max(POOL, POOL_VALUES // values), POOL_SAMPLES)
 
 
 def _source(data: Any, part: Part) -> Split | Stream:

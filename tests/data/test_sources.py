@@ -5,7 +5,7 @@ from PIL import Image
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
 
 from neurodnn.data import sources
-from neurodnn.data.sources import as_data, as_source, batches
+from neurodnn.data.sources import as_data, as_source, batches, calibration_sample
 from neurodnn.errors import NeuroDNNError
 
 BYTES = np.random.default_rng(0).integers(0, 256, (6, 4, 5, 3), np.uint8)
@@ -89,3 +89,14 @@ def test_a_flat_row_is_never_guessed_to_be_a_colour_image():
 def test_what_is_not_data_is_refused(data, message):
     with pytest.raises(NeuroDNNError, match=message):
         list(batches(as_source(data, "train")))
+
+
+def test_a_long_loader_that_is_sorted_by_class_calibrates_as_its_shuffled_array_does():
+    x = np.arange(20_000, dtype=np.float32)[:, None]
+    loader = DataLoader(x, batch_size=500)
+    chosen, shuffled = (
+        calibration_sample(as_source(data, "train"), 100).x
+        for data in (loader, np.random.default_rng(0).permutation(x))
+    )
+    assert np.array_equal(chosen, shuffled)
+    assert chosen.max() > 18_000
