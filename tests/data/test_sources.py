@@ -93,10 +93,7 @@ def test_what_is_not_data_is_refused(data, message):
 
 def test_a_long_loader_that_is_sorted_by_class_calibrates_as_its_shuffled_array_does():
     x = np.arange(20_000, dtype=np.float32)[:, None]
-    loader = DataLoader(x, batch_size=500)
-    chosen, shuffled = (
-        calibration_sample(as_source(data, "train"), 100).x
-        for data in (loader, np.random.default_rng(0).permutation(x))
-    )
+    forms = DataLoader(x, batch_size=500), np.random.default_rng(0).permutation(x)
+    chosen, shuffled = (calibration_sample(as_source(data, "train"), 100).x for data in forms)
     assert np.array_equal(chosen, shuffled)
     assert chosen.max() > 18_000
