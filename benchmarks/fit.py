@@ -27,9 +27,10 @@ class Block(nn.Module):
             convolution(inputs, outputs, 3, stride), nn.ReLU(), convolution(outputs, outputs, 3, 1)
         )
         self.skip = convolution(inputs, outputs, 1, stride) if stride > 1 else nn.Identity()
+        self.relu = nn.ReLU()
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return torch.relu(self.main(x) + self.skip(x))
+        return self.relu(self.main(x) + self.skip(x))
 
 
 def resnet18() -> nn.Module:

@@ -9,6 +9,7 @@ from neurodnn.converters.quantise.calibrate import Calibrator
 from neurodnn.converters.quantise.model import QuantisedModel
 from neurodnn.converters.quantise.streaming import FIRING_POINT
 from neurodnn.converters.recover import recover
+from neurodnn.converters.trainable import only_pools
 from neurodnn.errors import NeuroDNNError
 from neurodnn.hardware.target import Target, target_of
 from neurodnn.ir.algebra import scaled
@@ -91,5 +92,7 @@ def _plain(
         weight = (np.rint(weight / grain) * grain).astype(np.int16)
         changed[projection] = replace(projection, synapses=replace(projection.synapses, weight=weight))
     bias = np.rint(drive * shared / theta).clip(-target.max_bias, target.max_bias).astype(np.int64)
-    name, shape, threshold = population.name, population.shape, int(shared * FIRING_POINT) * WEIGHT_UNIT
+    # A pool's spikes are the same at any threshold below one weight, and its gradients are truest just below.
+    point = 0.9 if only_pools(population, incoming) else FIRING_POINT
+    name, shape, threshold = population.name, population.shape, int(shared * point) * WEIGHT_UNIT
     return Population(name, shape, population.start, population.duration, threshold, bias * WEIGHT_UNIT), changed

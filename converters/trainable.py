@@ -103,7 +103,7 @@ class _Cells(nn.Module):
         self.log_gain, self.bias, self.drive = (nn.Parameter(torch.zeros(channels, 1, 1)) for _ in range(3))
         self.drive.requires_grad_(bool(population.subtract.any()))
         self.reads = population.name == network.readout.population
-        self.fixed = not self.reads and _only_pools(population, self.incoming)
+        self.fixed = not self.reads and only_pools(population, self.incoming)
         if self.fixed:
             self.requires_grad_(False)
 
@@ -149,6 +149,9 @@ class _Cells(nn.Module):
             state = self.given.new_zeros(3, samples, *shape, dtype=torch.float64)
             state[1] = self.given[3]
         neurons, rules = self.neurons(), integer_rules(self.network.voltage_bits, bool(population.firing))
+        if self.network.schedule == "streaming" and population.leakless:
+            # A reset from zero takes nothing off, so silent neurons' gradients would pile up from step to step.
+            rules = rules._replace(to_zero=False)
         if not loops:
             spikes, state = run_neurons(sums, neurons, rules, population.duration, state)
             return spikes, sums if state is None else state[1]
@@ -200,7 +203,7 @@ class _Cells(nn.Module):
         return deliver(projection.synapses, weight * 2.0**projection.exponent, train, self.population.shape, largest)
 
 
-def _only_pools(population: Population, incoming: list[Projection]) -> bool:
+def only_pools(population: Population, incoming: list[Projection]) -> bool:
     """Whether it is part of a max-pool: each spike from its own channel counts for one spike, or against one."""
     synapses = [projection.synapses for projection in incoming if projection.source != INPUT]
     depthwise = [s.weight for s in synapses if isinstance(s, Conv) and s.groups == s.source[0] == s.target[0]]

@@ -24,6 +24,8 @@ def run_plain(x: Tensor, neurons: Neurons, rules: Rules, state: Tensor | None, s
         if rules.fires:
             spike = _spike(v - neurons.threshold, neurons.width, rules.surrogate)
             v = v - (spike if rules.through_reset else spike.detach()) * reset_size(v, neurons, int(rules.to_zero))
+            if exact:
+                v = exact[1] * (1 - spike.detach()) + (v - v.detach())
         outputs.append(spike if rules.fires else v)
         spike = spike if rules.through_reset else spike.detach()
     return torch.stack(outputs).to(x.dtype), torch.stack([u, v, spike])

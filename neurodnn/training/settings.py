@@ -102,5 +102,6 @@ class Hardware(IntegerTraining):
 class Finetuning(IntegerTraining, Training):  # type: ignore[misc, unused-ignore]
     """A network keeps its own `steps` and `reset` unless they are given."""
 
+    learning_rate: PositiveFloat = 0.01
     steps: Steps | None = None
     reset: Literal["zero"] | None = None

@@ -41,13 +41,13 @@ def test_fused_gradients_are_those_of_autograd(rules, frames, with_state):
     assert_same(fused, plain)
 
 
-@pytest.mark.parametrize("fires", [True, False])
-def test_the_integer_neuron_is_the_same_on_both_paths_and_on_many_threads(fires):
+@pytest.mark.parametrize(("fires", "to_zero"), [(True, True), (True, False), (False, True)])
+def test_the_integer_neuron_is_the_same_on_both_paths_and_on_many_threads(fires, to_zero):
     torch.manual_seed(0)
     x = torch.randint(-300, 400, (12, 9, 700)).float()
     keeps = (torch.randint(0, 4097, (700,)) / 4096 for _ in range(2))
     rest = (torch.randint(1, 200, (700,)).float() for _ in range(5))
-    rules = Rules(fires, surrogate="triangle", through_reset=True, voltage_limit=2**23 - 1)
+    rules = Rules(fires, to_zero, surrogate="triangle", through_reset=True, voltage_limit=2**23 - 1)
     assert_same(*both_ways(x, Neurons(*keeps, *rest), rules, torch.zeros(3, 9, 700, dtype=torch.float64), 12))
 
 

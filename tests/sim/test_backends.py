@@ -117,6 +117,13 @@ def test_closed_form_gives_way_when_only_the_running_sum_saturates():
     assert run(network, x).voltage.item() == 2**23 - 1 - 64_000 * 64
 
 
+def test_closed_form_holds_when_large_excitation_and_inhibition_cancel_on_every_step():
+    hidden = Population("hidden", (2,), 1, 4, bias=np.array([64]), initial=np.array([-256]), window=(1, 5))
+    network = one_layer_and_readout(hidden, np.array([[4], [4]]), np.array([[1000, -990]]), 2)
+    activity = ClosedForm(network)(network.encoder.encode(np.ones((1, 1), np.float32)))
+    assert activity.voltage.item() == 4 * 10 * 64 * 64
+
+
 def test_wide_layers_neither_overflow_their_narrow_sums_nor_need_full_tables():
     hidden = Population("hidden", (1,), 1, 4, bias=np.array([64]), initial=np.array([-256]), window=(1, 5))
     first = np.random.default_rng(0).integers(0, 6, (1500, 1))

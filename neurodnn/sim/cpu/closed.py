@@ -129,7 +129,9 @@ class _Counter:
         # How far the sum may rise, and fall, before the voltage saturates or the current wraps.
         limit = network.voltage_limit
         room = np.stack([limit - rest, limit + population.each(population.initial)]).clip(-1, limit) // WEIGHT_UNIT
-        self._room = layout.pack(room)
+        self._room, self._most = layout.pack(room), limit // WEIGHT_UNIT
+        sendings = ((network.sending(projection), projection.delay) for projection in incoming)
+        self._arrivals = [range(sent.start + delay, sent.stop + delay) for sent, delay in sendings]
         # count = floor((rest + 64 * sum - threshold - 1) / bias) + steps. The half keeps rounding errors harmless.
         offset = rest - population.threshold - 0.5 + self._steps * bias
         self._line = layout.pack(np.stack([WEIGHT_UNIT / bias, offset / bias]), np.float64)
@@ -147,11 +149,26 @@ class _Counter:
             # Excitation totals (magnitude + sum) / 2 and inhibition (magnitude - sum) / 2, whatever their order.
             magnitude = sum(np.abs(p(counts[p.projection.source]), dtype=np.int64) for p in self._magnitudes)
             up, down = 2 * self._room
-            if (magnitude + sums > up).any() or (magnitude - sums > down).any():
+            doubtful = ((magnitude + sums > up) | (magnitude - sums > down)).any((1, 2))
+            if doubtful.any() and not self._stays_in_range(counts, doubtful):
                 return None
         out, totals = new_values(self.layout, samples), np.zeros(sums.shape[1:], np.int32)
         in_range = _count(sums, samples, self._room, self._line, self._steps, out, totals)
         return (out, totals, sums) if in_range else None
+
+    def _stays_in_range(self, counts: dict[str, Array], chosen: Array) -> bool:
+        """Follow the chosen samples' running sums. A train ends with its window, so its count says what it has sent."""
+        (up, down), before = self._room, np.zeros((), np.int64)
+        for step in sorted(set().union(*self._arrivals)):
+            running = np.zeros((), np.int64)
+            for product, arrivals in zip(self._products, self._arrivals, strict=True):
+                sent, to_come = counts[product.projection.source][chosen], arrivals.stop - 1 - step
+                if step >= arrivals.start:
+                    running = running + product(sent if to_come <= 0 else (sent - to_come).clip(0))
+            if (running > up).any() or (-running > down).any() or np.abs(running - before).max() > self._most:
+                return False
+            before = running
+        return True
 
 
 def _absolute(projection: Projection) -> Projection:
