@@ -71,7 +71,7 @@ def standardised(name: str, paths: Any) -> tuple[torch.nn.Module, torch.Tensor, 
     model, calibration, test = load(name, paths)
     mean, std = (torch.tensor(values).view(-1, 1, 1) for values in (model.mean, model.std))
     x = test.read(np.arange(0, len(test), 5)).x
-    return model, *((torch.tensor(part) - mean) / std for part in (calibration.x[:256], x))
+    return model, *((torch.tensor(part) - mean) / std for part in (calibration.x[::4], x))
 
 
 def models(paths: Any) -> Iterator[Row]:

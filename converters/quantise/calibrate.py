@@ -128,7 +128,10 @@ def _fit_range(model: QuantisedModel, node: Layer, codes: dict[str, Code], batch
     # A channel that calibration hardly excited gets the range that a typical channel has for its weights.
     strength = sum(term.by_channel(weight**2, "sum") for term, weight in zip(layer.terms, weights, strict=True)) ** 0.5
     for bound in (peak, trough):
-        bound.clamp_(min=(bound / strength).nanmedian().nan_to_num(0, 0) * strength)
+        # A class that it never saw can score as high as any that it did.
+        ratios = bound / strength
+        usual = ratios.nan_to_num(0, 0).max() if node.kind == "linear" else ratios.nanmedian().nan_to_num(0, 0)
+        bound.clamp_(min=usual * strength)
 
 
 def _match_mean(

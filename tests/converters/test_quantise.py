@@ -44,3 +44,13 @@ def test_the_relu_tree_equals_the_max_pool(kernel, stride, dilation, padding):
         values[layer.name] = sum(parts).relu()
     torch.testing.assert_close(values["pool"], wanted)
     assert torch.equal(pool(node, x), wanted)
+
+
+def test_a_class_that_calibration_never_saw_does_not_saturate_its_output():
+    patterns = np.float32(np.random.default_rng(0).random((5, 1024)) < 0.5)
+    model = torch.nn.Sequential(torch.nn.Linear(1024, 1024), torch.nn.ReLU(), torch.nn.Linear(1024, 5, bias=False))
+    model[0].weight.data, model[0].bias.data = torch.eye(1024), torch.zeros(1024)
+    model[2].weight.data = torch.tensor(2 * patterns - 1)
+    seen = np.stack([patterns[0], 1 - patterns[0]]) * np.linspace(0.5, 1, 32, dtype=np.float32)[:, None, None]
+    scores = nd.simulate(nd.convert(model, seen.reshape(-1, 1024), steps=8), patterns).output
+    np.testing.assert_allclose(scores.diagonal(), patterns.sum(1), rtol=0.15)
