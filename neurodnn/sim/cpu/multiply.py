@@ -9,6 +9,8 @@ from neurodnn.sim.cpu.lanes import I16, I32, Lanes, Memory, Variable, emitted, l
 from neurodnn.sim.cpu.layout import Chunks, Layout, as_conv
 from neurodnn.sim.reference import deliver
 
+_GROUP_VALUES = 1 << 17
+
 
 def new_values(layout: Layout, samples: int) -> Array:
     """Room for int16 `[samples, pixels + 1, channels]`. The extra pixel is the zero padding."""
@@ -71,17 +73,23 @@ def _interleave(codes: Array, channels: int, values: Array) -> None:
 def _multiply(
     values: Array, taps: Array, reads: Array, bounds: Array, weight: Array, exponent: int, add: int, sums: Array
 ) -> None:
-    whole = len(values) // ROWS * ROWS
-    for block in range(len(bounds) - 1):
-        for sample in range(len(values)):
-            arguments = (
-                values[sample], values[0].size, taps, len(taps), taps.shape[1], reads, bounds[block:], weight,
-                exponent, add, sums[sample, 0, block * LANES :], sums[0].size, sums.shape[2],
-            )  # fmt: skip
-            if sample >= whole:
-                _single_rows(arguments)
-            elif sample % ROWS == 0:
-                _whole_tiles(arguments)
+    # Every block reads a group of samples again, so a group fits the cache.
+    group = max(1, _GROUP_VALUES // (ROWS * values[0].size)) * ROWS
+    for first in range(0, len(values), group):
+        stop = min(first + group, len(values))
+        for block in range(len(bounds) - 1):
+            sample = first
+            while sample < stop:
+                arguments = (
+                    values[sample], values[0].size, taps, len(taps), taps.shape[1], reads, bounds[block:], weight,
+                    exponent, add, sums[sample, 0, block * LANES :], sums[0].size, sums.shape[2],
+                )  # fmt: skip
+                if sample + ROWS <= stop:
+                    _whole_tiles(arguments)
+                    sample += ROWS
+                else:
+                    _single_rows(arguments)
+                    sample += 1
 
 
 _whole_tiles = emitted(lambda *arguments: _tiles(ROWS, *arguments))
