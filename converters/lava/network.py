@@ -60,9 +60,13 @@ def connect(source: Any, projection: dict[str, Any], arrays: dict[str, Any], tar
         # Lava sorts and prunes a matrix's indices in place.
         indices = arrays[key + ".indices"].copy(), arrays[key + ".indptr"].copy()
         matrix = csr_matrix((weight, *indices), (target.size, source.size))
-        # Every synapse takes one step, and `delays` come on top of that.
-        extra = projection["delay"] - 1
-        synapses = DelaySparse(weights=matrix, delays=extra, **options) if extra else Sparse(weights=matrix, **options)
+        if projection["delay"] == 1:
+            synapses = Sparse(weights=matrix, **options)
+        else:
+            # Every synapse takes one step, and `delays` come on top. Lava would spread one number over a full matrix.
+            delays = matrix.astype(int)
+            delays.data[:] = projection["delay"] - 1
+            synapses = DelaySparse(weights=matrix, delays=delays, **options)
     source.flatten().connect(synapses.s_in)
     synapses.a_out.reshape(target.shape).connect(target)
 

@@ -155,3 +155,12 @@ def test_a_missing_python_310_is_said_plainly(monkeypatch, tmp_path):
     monkeypatch.setenv(environment.VARIABLE, sys.executable)
     with pytest.raises(LavaError, match="cannot run lava-nc"):
         environment.lava_python()
+
+
+def test_delays_between_large_populations_need_no_full_matrix(lava, tmp_path):
+    torch.manual_seed(0)
+    first, last = nn.Conv2d(1, 2, 1), nn.Conv2d(2, 1, 1)
+    nn.init.ones_(first.weight)
+    x = np.random.default_rng(0).random((4, 1, 256, 256), np.float32)
+    nd.export(nd.convert(nn.Sequential(first, nn.ReLU(), nn.MaxPool2d(2), last), x, 15, "streaming"), tmp_path)
+    assert nd.verify(tmp_path, x, 1).mismatches == 0
